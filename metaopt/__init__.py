@@ -1,0 +1,50 @@
+"""Meta-train learned optimizers in JAX, and benchmark them against hand-designed ones."""
+
+import importlib
+import importlib.metadata
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from metaopt import base, baselines, benchmark, demo, devices, estimators, learned, tasks
+    from metaopt.errors import MetaoptError
+    from metaopt.learned import load, pretrained
+    from metaopt.outer_train import Recipe, train
+
+__version__ = importlib.metadata.version("metaopt-jax")
+
+__all__ = [
+    "MetaoptError",
+    "Recipe",
+    "base",
+    "baselines",
+    "benchmark",
+    "demo",
+    "devices",
+    "estimators",
+    "learned",
+    "load",
+    "pretrained",
+    "tasks",
+    "train",
+]
+
+_HOMES = {
+    "MetaoptError": "errors",
+    "load": "learned",
+    "pretrained": "learned",
+    "Recipe": "outer_train",
+    "train": "outer_train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that a user who only loads an optimizer does not pay for the trainer.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"metaopt.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"metaopt.{name}")
+    raise AttributeError(f"module 'metaopt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

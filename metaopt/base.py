@@ -1,0 +1,201 @@
+"""The two contracts that hand-designed and learned optimizers share."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from metaopt import trees
+from metaopt.errors import MetaoptError, check_positive
+from metaopt.trees import Tree
+
+__all__ = ["LearnedOptimizer", "OptState", "Optimizer"]
+
+Scalar = Any  # a Python number, or an array of shape () that may be traced
+
+
+class OptState(NamedTuple):
+    params: Tree
+    model_state: Tree
+    iteration: jax.Array
+    num_steps: jax.Array | None
+    rule_state: optax.OptState
+
+
+class Optimizer(abc.ABC):
+    """A shell that carries parameters, model state and the step count around one optax rule.
+
+    A subclass writes `rule`. The shell shows that rule float32 (or wider) leaves that are never
+    empty, and keeps the dtypes of its state fixed.
+    """
+
+    needs_loss = False
+    needs_num_steps = False
+    accepts_complex = False
+    averages_params = False
+    """Whether `eval_params` differs from the weights that are trained."""
+    gradients_per_step = 1
+    """Above 1, the rule is also given `grad_fn`, and the benchmark charges for the calls."""
+
+    @abc.abstractmethod
+    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
+        """The update rule for a run of `num_steps`, which may be traced."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
+        """The weights to evaluate, given the state of `as_optax`. Averaging rules override it."""
+        return params
+
+    def as_optax(self, num_steps: Scalar | None = None) -> optax.GradientTransformationExtraArgs:
+        """This optimizer for an optax loop: `tx.update(grads, state, params, value=loss)`."""
+        if num_steps is not None:
+            check_positive("num_steps", num_steps)
+        elif self.needs_num_steps:
+            raise MetaoptError(f"{self.name} needs the length of the run: pass num_steps=...")
+        rule = optax.with_extra_args_support(self.rule(num_steps))
+
+        def init(params: Tree) -> optax.OptState:
+            if not self.accepts_complex and any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
+                raise MetaoptError(
+                    f"{self.name} does not support complex parameters. Use SGD, SGDM, Adam or "
+                    "AdamW, or store real and imaginary parts as separate arrays."
+                )
+            state = rule.init(widen(params))
+            return trees.cast_like(state, state)
+
+        def update(
+            updates: Tree, state: optax.OptState, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, optax.OptState]:
+            self._check_extra_arguments(extra)
+            if grad_fn := extra.get("grad_fn"):
+                extra["grad_fn"] = lambda wide: widen(grad_fn(narrow(wide, params)))
+            steps, new_state = rule.update(widen(updates), state, widen(params), **extra)
+            return narrow(steps, updates), trees.cast_like(new_state, state)
+
+        return optax.GradientTransformationExtraArgs(init, update)
+
+    def _check_extra_arguments(self, extra: Mapping[str, Any]) -> None:
+        if self.needs_loss and extra.get("value") is None:
+            raise MetaoptError(
+                f"{self.name} needs the loss: pass loss=... to update, or value=... to the optax "
+                "transformation. Flax's TrainState.apply_gradients cannot forward it, so call "
+                "state.tx.update(grads, state.opt_state, state.params, value=loss) yourself."
+            )
+        if self.gradients_per_step > 1 and extra.get("grad_fn") is None:
+            raise MetaoptError(
+                f"{self.name} takes a second gradient: pass grad_fn=..., a function from "
+                "parameters to their gradient on the same batch."
+            )
+
+    def init(
+        self,
+        params: Tree,
+        model_state: Tree = None,
+        num_steps: Scalar | None = None,
+        key: jax.Array | None = None,
+    ) -> OptState:
+        params, model_state = trees.cast_like((params, model_state), (params, model_state))
+        rule_state = self.as_optax(num_steps).init(params)
+        horizon = None if num_steps is None else jnp.asarray(num_steps, jnp.int32)
+        return OptState(params, model_state, jnp.zeros((), jnp.int32), horizon, rule_state)
+
+    def update(
+        self,
+        state: OptState,
+        grad: Tree,
+        loss: Scalar | None = None,
+        model_state: Tree = None,
+        key: jax.Array | None = None,
+        grad_fn: Callable[[Tree], Tree] | None = None,
+    ) -> OptState:
+        """One step. Without a `model_state`, the old one is kept."""
+        given = {"value": loss, "key": key, "grad_fn": grad_fn}
+        extra = {name: value for name, value in given.items() if value is not None}
+        steps, rule_state = self.as_optax(state.num_steps).update(
+            grad, state.rule_state, state.params, **extra
+        )
+        return state._replace(
+            params=optax.apply_updates(state.params, steps),
+            model_state=state.model_state if model_state is None else model_state,
+            iteration=optax.safe_increment(state.iteration),
+            rule_state=rule_state,
+        )
+
+    def get_params(self, state: OptState) -> Tree:
+        """The weights at which to take the next gradient."""
+        return state.params
+
+    def get_eval_params(self, state: OptState) -> Tree:
+        """The weights to evaluate: an average for schedule-free and EMA, else `get_params`."""
+        return narrow(self.eval_params(state.rule_state, widen(state.params)), state.params)
+
+    def get_state(self, state: OptState) -> Tree:
+        return state.model_state
+
+    def set_params(self, state: OptState, params: Tree) -> OptState:
+        return state._replace(params=trees.cast_like(params, state.params))
+
+
+class LearnedOptimizer(abc.ABC):
+    """A family of optimizers, indexed by the meta-parameters `theta`.
+
+    Make a subclass a dataclass, and its fields are stored in weight files as its options.
+    """
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array) -> Tree:
+        """Fresh meta-parameters."""
+
+    @abc.abstractmethod
+    def opt_fn(self, theta: Tree) -> Optimizer:
+        """The optimizer that `theta`, which may be traced, stands for."""
+
+    @property
+    def name(self) -> str:
+        return describe(self)
+
+
+def settings(instance: Any) -> dict[str, Any]:
+    """The fields of a dataclass; nothing for any other object."""
+    if not dataclasses.is_dataclass(instance):
+        return {}
+    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+
+
+def describe(instance: Any, short_names: Mapping[str, str] | None = None) -> str:
+    """The class, then every setting, as in `SGDM_lr0.01_m0.9`."""
+    parts = [type(instance).__name__]
+    for key, value in settings(instance).items():
+        if isinstance(value, jax.core.Tracer):
+            value = "traced"
+        elif hasattr(value, "name") or callable(value):
+            label = getattr(value, "name", None) or getattr(value, "__name__", type(value).__name__)
+            value = f"({label})"
+        parts.append(f"{(short_names or {}).get(key, key.replace('_', ''))}{value}")
+    return "_".join(parts)
+
+
+def widen(tree: Tree) -> Tree:
+    """At least float32, with a zero standing in for each empty leaf."""
+
+    def widen_leaf(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        dtype = jnp.float32 if leaf.dtype.itemsize < 4 else leaf.dtype
+        if leaf.size == 0:
+            return jnp.zeros([max(length, 1) for length in leaf.shape], dtype)
+        return leaf.astype(dtype)
+
+    return jax.tree.map(widen_leaf, tree)
+
+
+def narrow(tree: Tree, template: Tree) -> Tree:
+    """The inverse of `widen`."""
+    tree = jax.tree.map(lambda leaf, like: leaf if jnp.size(like) else like, tree, template)
+    return trees.cast_like(tree, template)

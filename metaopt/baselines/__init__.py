@@ -1,0 +1,88 @@
+"""Hand-designed optimizers, their schedules and their wrappers."""
+
+from metaopt.baselines import schedules
+from metaopt.baselines.core import (
+    SGD,
+    SGDM,
+    SM3,
+    AdaBelief,
+    Adafactor,
+    AdaGrad,
+    Adam,
+    AdamW,
+    Fromage,
+    Lamb,
+    Lars,
+    PiecewiseLinearAdam,
+    RAdam,
+    RMSProp,
+    Yogi,
+)
+from metaopt.baselines.from_optax import OptaxOptimizer
+from metaopt.baselines.groups import Groups
+from metaopt.baselines.kronecker import SOAP, Shampoo
+from metaopt.baselines.learnable import Learnable
+from metaopt.baselines.modern import (
+    SAM,
+    AdEMAMix,
+    HeavyBall,
+    Lion,
+    Muon,
+    NAdamW,
+    Nesterov,
+    Prodigy,
+    ScheduleFreeAdamW,
+)
+from metaopt.baselines.registry import get, names, search_space
+from metaopt.baselines.wrappers import (
+    EMA,
+    Accumulate,
+    ClipByGlobalNorm,
+    ClipByValue,
+    Graft,
+    WeightDecay,
+    ZeroNans,
+)
+
+__all__ = [
+    "EMA",
+    "SAM",
+    "SGD",
+    "SGDM",
+    "SM3",
+    "SOAP",
+    "Accumulate",
+    "AdEMAMix",
+    "AdaBelief",
+    "AdaGrad",
+    "Adafactor",
+    "Adam",
+    "AdamW",
+    "ClipByGlobalNorm",
+    "ClipByValue",
+    "Fromage",
+    "Graft",
+    "Groups",
+    "HeavyBall",
+    "Lamb",
+    "Lars",
+    "Learnable",
+    "Lion",
+    "Muon",
+    "NAdamW",
+    "Nesterov",
+    "OptaxOptimizer",
+    "PiecewiseLinearAdam",
+    "Prodigy",
+    "RAdam",
+    "RMSProp",
+    "ScheduleFreeAdamW",
+    "Shampoo",
+    "WeightDecay",
+    "Yogi",
+    "ZeroNans",
+    "get",
+    "names",
+    "schedules",
+    "search_space",
+]

@@ -1,0 +1,87 @@
+"""Any optax transformation as a `base.Optimizer`."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from metaopt.base import Optimizer, Scalar
+from metaopt.baselines import schedules
+from metaopt.baselines.baseline import check_setting
+from metaopt.errors import MetaoptError, construct
+from metaopt.trees import Tree
+
+_NOT_OPTIMIZERS = ("scale_by_learning_rate", "schedule_free")
+_NEED_LOSS = ("polyak_sgd", "momo", "momo_adam")
+_UNSUPPORTED = {"dpsgd": "a gradient per example", "sophia": "Hessian-vector products"}
+# A line search would evaluate the loss many times a step, at no charge.
+_DEFAULTS: dict[str, dict[str, Any]] = {"lbfgs": {"linesearch": None}, "noisy_sgd": {"key": 0}}
+
+
+class OptaxOptimizer(Optimizer):
+    """`OptaxOptimizer(optax.lion(1e-4))`. The loss, when given, reaches it as `value`."""
+
+    def __init__(self, transformation: optax.GradientTransformation, name: str = "Optax") -> None:
+        if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
+            raise MetaoptError(f"Expected an optax transformation; got {transformation!r}.")
+        self._transformation, self._name = transformation, name
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
+        return self._transformation
+
+
+def factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
+    """The optimizers of `optax` and `optax.contrib`."""
+    return {
+        name: function
+        for module in (optax.contrib, optax)
+        for name, function in vars(module).items()
+        if inspect.isfunction(function)
+        and (name in _NEED_LOSS or "learning_rate" in inspect.signature(function).parameters)
+        and name not in _NOT_OPTIMIZERS
+        and not name.startswith("scale_by")
+    }
+
+
+@dataclasses.dataclass
+class NamedOptax(Optimizer):
+    factory_name: str
+    options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if need := _UNSUPPORTED.get(self.factory_name):
+            raise MetaoptError(f"optax's {self.factory_name} needs {need}, which the loop lacks.")
+        for name, value in self.options.items():
+            if value is not None:
+                check_setting(name, value)
+        self.needs_loss = self.factory_name in _NEED_LOSS
+        self.needs_num_steps = schedules.needs_num_steps(self.options.get("learning_rate"))
+        self.averages_params = self.factory_name.startswith("schedule_free")
+        self.rule(1)  # names a wrong option now
+
+    @property
+    def name(self) -> str:
+        labels = (f"{key}{getattr(value, 'name', value)}" for key, value in self.options.items())
+        return "_".join([self.factory_name, *labels])
+
+    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
+        options = {key: schedules.bind(value, num_steps) for key, value in self.options.items()}
+        if self.factory_name == "polyak_sgd" and "learning_rate" in options:
+            options["scaling"] = options.pop("learning_rate")
+        if self.factory_name == "rprop" and callable(rate := options.get("learning_rate")):
+            # Its rate is only where the step sizes start, so a schedule scales the result.
+            rprop = construct("rprop", optax.rprop, options | {"learning_rate": 1.0})
+            return optax.chain(rprop, optax.scale_by_schedule(rate))
+        options = _DEFAULTS.get(self.factory_name, {}) | options
+        return construct(self.factory_name, factories()[self.factory_name], options)
+
+    def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
+        if self.averages_params:
+            return optax.contrib.schedule_free_eval_params(rule_state, params)
+        return params

@@ -1,0 +1,136 @@
+"""An optimizer or a rate for each group of parameters, and freezing."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from metaopt import trees
+from metaopt.base import Optimizer, Scalar, settings
+from metaopt.baselines import schedules
+from metaopt.baselines.wrappers import Wrapper
+from metaopt.errors import MetaoptError
+from metaopt.trees import Tree
+
+_FROZEN = -1
+
+
+@dataclasses.dataclass
+class Groups(Wrapper):
+    """`Groups(Adam(1e-3), {"b": 1e-2, "head/*": SGD(0.1)}, frozen=["embed"])`.
+
+    A pattern is a leaf's name, a path such as `mlp/linear_0`, or a glob over paths; the first that
+    matches decides. Other leaves take `optimizer`. A number stands for `optimizer` at that rate.
+    A path that contains one of `frozen` never changes, and nor does a group with rate 0.
+    """
+
+    groups: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    frozen: Sequence[str] | str = ()
+
+    def _members(self) -> list[Optimizer]:
+        return [self.optimizer, *(self._at_rate(*group) for group in self.groups.items())]
+
+    def _at_rate(self, pattern: str, rate: Any) -> Optimizer:
+        if isinstance(rate, Optimizer):
+            return rate
+        schedules.check_rate(f"the rate of the group {pattern!r}", rate)
+        if _is_zero(rate):
+            return self.optimizer
+        if (default := settings(self.optimizer).get("learning_rate")) is None:
+            raise MetaoptError(
+                f"{self.optimizer.name} has no learning_rate: give {pattern!r} an optimizer."
+            )
+        if "learning_rate" in settings(default) and not callable(rate):
+            rate = dataclasses.replace(default, learning_rate=rate)
+        return dataclasses.replace(self.optimizer, learning_rate=rate)  # type: ignore[type-var]
+
+    @property
+    def name(self) -> str:
+        groups = {key: getattr(value, "name", value) for key, value in self.groups.items()}
+        return f"Groups_({self.optimizer.name})_{groups}_frozen{self.frozen}"
+
+    def _labels(self, params: Tree) -> list[int]:
+        """For each leaf, its optimizer's place in `_members`."""
+        paths = list(trees.by_path(params))
+        frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen
+        claims = [(text, _FROZEN, [text in path for path in paths]) for text in frozen]
+        for index, (pattern, choice) in enumerate(self.groups.items(), start=1):
+            label = _FROZEN if _is_zero(settings(choice).get("learning_rate", choice)) else index
+            claims.append((pattern, label, [_matches(pattern, path) for path in paths]))
+        for pattern, _, matched in claims:
+            if not any(matched):
+                raise MetaoptError(
+                    f"The pattern {pattern!r} matches no parameter. Paths: {', '.join(paths[:20])}."
+                )
+        return [
+            next((label for _, label, matched in claims if matched[leaf]), 0)
+            for leaf in range(len(paths))
+        ]
+
+    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
+        rules = [member.as_optax(num_steps) for member in self._members()]
+
+        def init(params: Tree) -> Any:
+            labels = self._labels(params)
+            return [
+                rule.init(_part(params, labels, label)) if label in labels else None
+                for label, rule in enumerate(rules)
+            ]
+
+        def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+            labels, state = self._labels(grad), list(state)
+            # Adding minus zero changes no bit, not even of a weight that is minus zero.
+            steps = jax.tree.map(lambda leaf: -jnp.zeros_like(leaf), grad)
+            for label in sorted(set(labels) - {_FROZEN}):
+                own = dict(extra)
+                if grad_fn := extra.get("grad_fn"):
+                    own["grad_fn"] = _restricted(grad_fn, params, labels, label)
+                part, state[label] = rules[label].update(
+                    _part(grad, labels, label), state[label], _part(params, labels, label), **own
+                )
+                steps = _merge(steps, part, labels, label)
+            return steps, state
+
+        return optax.GradientTransformationExtraArgs(init, update)
+
+    def eval_params(self, rule_state: Any, params: Tree) -> Tree:
+        labels, members = self._labels(params), self._members()
+        for label in sorted(set(labels) - {_FROZEN}):
+            part = members[label].eval_params(rule_state[label], _part(params, labels, label))
+            params = _merge(params, part, labels, label)
+        return params
+
+
+def _is_zero(rate: Any) -> bool:
+    return isinstance(rate, int | float) and rate == 0
+
+
+def _matches(pattern: str, path: str) -> bool:
+    globs = pattern, f"*/{pattern}", f"{pattern}/*", f"*/{pattern}/*"
+    return any(fnmatch.fnmatchcase(path, glob) for glob in globs)
+
+
+def _part(tree: Tree, labels: list[int], label: int) -> Tree:
+    """The tree, with None for the leaves of other groups."""
+    if tree is None:
+        return None
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(
+        x if own == label else None for x, own in zip(leaves, labels, strict=True)
+    )
+
+
+def _merge(tree: Tree, part: Tree, labels: list[int], label: int) -> Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    new = iter(jax.tree.leaves(part))
+    return structure.unflatten(
+        next(new) if own == label else x for x, own in zip(leaves, labels, strict=True)
+    )
+
+
+def _restricted(grad_fn: Any, params: Tree, labels: list[int], label: int) -> Any:
+    return lambda part: _part(grad_fn(_merge(params, part, labels, label)), labels, label)

@@ -1,0 +1,48 @@
+"""Any hand-designed optimizer as a learned one, whose theta is its hyperparameters."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metaopt.base import LearnedOptimizer, Optimizer, settings
+from metaopt.baselines import registry, schedules
+from metaopt.errors import check_positive
+from metaopt.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Learnable(LearnedOptimizer):
+    """Learns the log of everything in `optimizer`'s search space (of one minus it, for a decay).
+
+    Each value starts at its default, or in the middle of its range where the default is zero.
+    """
+
+    optimizer: str = "adam"
+    learning_rate: float | None = None
+    schedule: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.learning_rate is not None:
+            check_positive("learning_rate", self.learning_rate)
+        self._start()
+
+    def _build(self, learning_rate: Any, **options: Any) -> Optimizer:
+        if self.optimizer.lower() == "piecewise_linear_adam":
+            knots = schedules.PiecewiseLinear((10000, 20000), (learning_rate, learning_rate / 10))
+            return registry.get(self.optimizer, **settings(knots), **options)
+        options |= {"learning_rate": learning_rate, "schedule": self.schedule}
+        return registry.get(self.optimizer, **options)
+
+    def _start(self) -> dict[str, float]:
+        space = registry.search_space(self.optimizer)
+        defaults = settings(self._build(1.0)) | {"learning_rate": self.learning_rate}
+        return {key: span.to_log(defaults.get(key) or span.at(0.5)) for key, span in space.items()}
+
+    def init(self, key: jax.Array) -> Tree:
+        return {name: jnp.float32(log) for name, log in self._start().items()}
+
+    def opt_fn(self, theta: Tree) -> Optimizer:
+        space = registry.search_space(self.optimizer)
+        return self._build(**{name: space[name].from_log(log) for name, log in theta.items()})

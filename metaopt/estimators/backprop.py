@@ -1,0 +1,73 @@
+"""Meta-gradients by differentiating through the unroll."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from metaopt import trees
+from metaopt.errors import check_flag
+from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state
+from metaopt.trees import Tree
+
+
+class Run(NamedTuple):
+    state: Tree
+    clock: Clock
+
+
+@dataclasses.dataclass(frozen=True)
+class Backprop(Estimator):
+    """Differentiates a window, rematerialising each step so that only states are kept.
+
+    With `whole`, each call starts an episode, and `window` must cover the longest one.
+    A diverged particle has no gradient to give: it is counted and restarted.
+    """
+
+    whole: bool = False
+
+    runs_per_particle = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_flag("whole", self.whole)
+
+    @property
+    def whole_episodes(self) -> bool:
+        return self.whole
+
+    def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Run:
+        return Run(blank_state(unroll, theta, key), Clock.start(self.stagger, key))
+
+    def step(
+        self, unroll: Unroll, theta: Tree, particle: Run, key: jax.Array
+    ) -> tuple[Run, Estimate]:
+        init_key, run_key = jax.random.split(key)
+
+        def window_loss(theta: Tree) -> tuple[jax.Array, Any]:
+            @jax.checkpoint
+            def advance(carry: Any, step_key: jax.Array) -> tuple[Any, Any]:
+                state, ended = carry
+                new_state, (loss, done, _) = unroll.step(theta, state, step_key)
+                # Held at the end, so that steps past it cannot overflow and poison the gradient.
+                state = trees.select(ended | done, state, new_state)
+                return (state, ended | done), (jnp.where(ended, 0.0, loss), ~ended)
+
+            state = jax.lax.cond(
+                particle.clock.restart, lambda: unroll.init(theta, init_key), lambda: particle.state
+            )
+            keys = jax.random.split(run_key, self.window)
+            (state, done), (losses, live) = jax.lax.scan(advance, (state, jnp.array(False)), keys)
+            return losses.sum(), (state, done, live.sum())
+
+        (loss, (state, done, steps)), gradient = jax.value_and_grad(window_loss, has_aux=True)(
+            theta
+        )
+        diverged = ~(jnp.isfinite(loss) & jnp.isfinite(ravel_pytree(gradient)[0]).all())
+        gradient = trees.select(diverged, trees.zeros(gradient), gradient)
+        loss = jnp.where(diverged, self.penalty * steps, loss)
+        ended = done | diverged | self.whole
+        run = Run(state, particle.clock.tick(self.window, ended))
+        return run, Estimate(gradient, loss, steps, ended, diverged)

@@ -1,0 +1,93 @@
+"""What an estimator sees and returns, and the bookkeeping of episodes that all of them share."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from metaopt import trees
+from metaopt.errors import check_count, check_non_negative
+from metaopt.trees import Tree
+
+_NEVER = 2**31 - 1
+
+
+class Unroll(NamedTuple):
+    """An unrolled computation. The objective is the sum of an episode's losses.
+
+    `init(theta, key) -> state`, and `step(theta, state, key) -> state, (loss, done, metrics)`.
+    `done` marks the episode's last step. A loss that is not finite marks divergence.
+    """
+
+    init: Callable[[Tree, jax.Array], Tree]
+    step: Callable[[Tree, Tree, jax.Array], tuple[Tree, Any]]
+
+
+class Estimate(NamedTuple):
+    """Sums over the steps that one particle took in one call."""
+
+    gradient: Tree
+    loss: Any
+    steps: Any
+    episodes: Any
+    """1 if an episode ended, else 0."""
+    diverged: Any = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimator(abc.ABC):
+    """Estimates the gradient of an `Unroll` from one particle. Callers add `vmap` and sharding."""
+
+    window: int = 20
+    """Steps per call."""
+    stagger: int = 0
+    """A particle's first episode is cut at a random step up to this one, so phases spread out."""
+    penalty: float = 3.0
+    """What a diverged step costs, over its partner's loss."""
+
+    runs_per_particle = 2
+
+    def __post_init__(self) -> None:
+        check_count("window", self.window)
+        check_non_negative("stagger", self.stagger)
+        check_non_negative("penalty", self.penalty)
+
+    @property
+    def whole_episodes(self) -> bool:
+        """Whether every call runs one episode from start to end."""
+        return False
+
+    def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Tree:
+        """What a particle carries from call to call."""
+        return ()
+
+    @abc.abstractmethod
+    def step(
+        self, unroll: Unroll, theta: Tree, particle: Tree, key: jax.Array
+    ) -> tuple[Tree, Estimate]:
+        """Advances the particle by a window."""
+
+
+class Clock(NamedTuple):
+    """When a particle starts its next episode."""
+
+    restart: jax.Array
+    steps_to_cut: jax.Array
+
+    @staticmethod
+    def start(stagger: int, key: jax.Array) -> "Clock":
+        cut = jax.random.uniform(key) * stagger if stagger else _NEVER
+        return Clock(jnp.array(True), jnp.asarray(cut).astype(jnp.int32))
+
+    def tick(self, steps: int, ended: jax.Array) -> "Clock":
+        left = jnp.where(self.steps_to_cut == _NEVER, _NEVER, self.steps_to_cut - steps)
+        restart = ended | (left <= 0)
+        return Clock(restart, jnp.where(restart, _NEVER, left))
+
+
+def blank_state(unroll: Unroll, theta: Tree, key: jax.Array) -> Tree:
+    """Zeros in place of a state. The first call restarts, so `init` is compiled only once."""
+    return trees.zeros(jax.eval_shape(unroll.init, theta, key))

@@ -1,0 +1,18 @@
+"""Training problems: built-in families and suites, and the user's own."""
+
+from metaopt.tasks.arrays import from_arrays
+from metaopt.tasks.augmentation import augment
+from metaopt.tasks.base import Task, TaskFamily
+from metaopt.tasks.registry import from_spec, get, names, suite, suite_names
+
+__all__ = [
+    "Task",
+    "TaskFamily",
+    "augment",
+    "from_arrays",
+    "from_spec",
+    "get",
+    "names",
+    "suite",
+    "suite_names",
+]

@@ -1,0 +1,150 @@
+"""Augmentation: makes any family more varied, in ways that an optimizer should not mind."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from metaopt.errors import check_decay, check_non_negative, check_number, check_positive
+from metaopt.tasks.base import LossOutput, Task, TaskFamily
+from metaopt.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation:
+    """Limits. Members are sampled up to them; the representative member sits at them."""
+
+    weight_scale: float = 1.0
+    """Weights are stored multiplied by a factor between its inverse and it."""
+    tensor_scale: float = 1.0
+    """The same, with a factor for each tensor."""
+    loss_scale: float = 1.0
+    gradient_noise: float = 0.0
+    """Relative to the RMS of each tensor's gradient."""
+    gradient_delay: int = 0
+    gradient_sparsity: float = 0.0
+    """The share of entries that are set to zero."""
+    batch_fraction: float = 1.0
+    """Not sampled, since it sets a shape."""
+
+    def __post_init__(self) -> None:
+        for name in ("weight_scale", "tensor_scale", "loss_scale"):
+            check_positive(name, getattr(self, name))
+        check_non_negative("gradient_noise", self.gradient_noise)
+        check_decay("gradient_sparsity", self.gradient_sparsity)
+        check_number("batch_fraction", self.batch_fraction, "in (0, 1]", lambda x: 0 < x <= 1)
+        check_number(
+            "gradient_delay",
+            self.gradient_delay,
+            "a whole number from 0 to 100",
+            lambda x: isinstance(x, int) and 0 <= x <= 100,
+        )
+
+
+class _Strengths(NamedTuple):
+    """In [-1, 1] for scales, which are powers of their limit; in [0, 1] for the rest."""
+
+    weight: Any = 1.0
+    loss: Any = 1.0
+    noise: Any = 1.0
+    delay: Any = 1.0
+    sparsity: Any = 1.0
+    tensor_phase: Any = 0.0
+
+
+def augment(family: TaskFamily, **limits: Any) -> TaskFamily:
+    """`family` with the given fields of `Augmentation`."""
+    return _Augmented(family, Augmentation(**limits))
+
+
+class _Augmented(TaskFamily):
+    def __init__(self, family: TaskFamily, limits: Augmentation) -> None:
+        self.family, self.limits = family, limits
+        self.name, self.splits = family.name, family.splits
+        self.steps_per_chunk = family.steps_per_chunk
+
+    @property
+    def data(self) -> Tree:
+        return self.family.data
+
+    def data_at(self, step: int) -> Tree:
+        return self.family.data_at(step)
+
+    def data_digest(self) -> str:
+        return self.family.data_digest()
+
+    def sample(self, key: jax.Array) -> Tree:
+        inner_key, key = jax.random.split(key)
+        unit = jax.random.uniform(key, (6,), jnp.float32)
+        return self.family.sample(inner_key), _Strengths(*(2 * unit[:2] - 1), *unit[2:])
+
+    def task(self, values: Tree) -> Task:
+        return _Member(self.family.task(values[0]), self.limits, values[1])
+
+    def representative(self) -> Task:
+        return _Member(self.family.representative(), self.limits, _Strengths())
+
+
+class _Member(Task):
+    """Its model state is the inner task's, and the gradients that are waiting out their delay."""
+
+    def __init__(self, inner: Task, limits: Augmentation, strengths: _Strengths) -> None:
+        self.inner, self.limits, self.strengths, self.name = inner, limits, strengths, inner.name
+        self.loss_factor = limits.loss_scale**strengths.loss
+
+    def _rescale(self, tree: Tree, power: int, factor: Any = 1.0) -> Tree:
+        leaves, structure = jax.tree.flatten(tree)
+        overall = self.limits.weight_scale**self.strengths.weight
+        for index, leaf in enumerate(leaves):
+            # An irrational stride spreads the tensors' factors without a random draw for each.
+            unit = (0.618034 + 97 * self.strengths.tensor_phase) * (index + 1) % 1
+            scale = overall * self.limits.tensor_scale ** (2 * unit - 1)
+            leaves[index] = (leaf * (factor * scale**power)).astype(leaf.dtype)
+        return structure.unflatten(leaves)
+
+    def init(self, key: jax.Array) -> tuple[Tree, Tree]:
+        params, model_state = self.inner.init(key)
+        delay = self.limits.gradient_delay
+        waiting = jax.tree.map(lambda p: jnp.zeros((delay, *p.shape), p.dtype), params)
+        return self._rescale(params, 1), (model_state, waiting if delay else None)
+
+    def batch(self, data: Tree, key: jax.Array, split: str = "train") -> Tree:
+        batch, fraction = self.inner.batch(data, key, split), self.limits.batch_fraction
+        return jax.tree.map(lambda rows: rows[: max(round(len(rows) * fraction), 1)], batch)
+
+    def loss(
+        self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array, training: bool = True
+    ) -> LossOutput:
+        inner_state, waiting = model_state
+        params = self._rescale(params, -1)
+        loss, (inner_state, metrics) = self.inner.loss(params, inner_state, batch, key, training)
+        return loss * self.loss_factor, ((inner_state, waiting), metrics)
+
+    def normalize(self, loss: jax.Array) -> jax.Array:
+        return self.inner.normalize(loss / self.loss_factor)
+
+    def gradient(
+        self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array
+    ) -> tuple[jax.Array, Tree, Tree]:
+        limits, strengths, (inner_state, waiting) = self.limits, self.strengths, model_state
+        loss_key, noise_key, mask_key = jax.random.split(key, 3)
+        params = self._rescale(params, -1)
+        loss, grad, inner_state = self.inner.gradient(params, inner_state, batch, loss_key)
+        grad = self._rescale(grad, -1, self.loss_factor)
+        flat, unravel = ravel_pytree(grad)
+        if limits.gradient_noise:
+            size = limits.gradient_noise * strengths.noise
+            noise = unravel((size * jax.random.normal(noise_key, flat.shape)).astype(flat.dtype))
+            grad = jax.tree.map(lambda g, n: g + n * jnp.sqrt(jnp.mean(g**2) + 1e-30), grad, noise)
+        if limits.gradient_sparsity:
+            share = limits.gradient_sparsity * strengths.sparsity
+            keep = unravel((jax.random.uniform(mask_key, flat.shape) >= share).astype(flat.dtype))
+            grad = jax.tree.map(jnp.multiply, grad, keep)
+        if limits.gradient_delay:
+            history = jax.tree.map(lambda g, old: jnp.concatenate([g[None], old]), grad, waiting)
+            age = jnp.int32(jnp.round(limits.gradient_delay * strengths.delay))
+            grad = jax.tree.map(lambda recent: recent[age], history)
+            waiting = jax.tree.map(lambda recent: recent[:-1], history)
+        return loss * self.loss_factor, grad, (inner_state, waiting)

@@ -1,0 +1,151 @@
+"""The built-in tasks and suites."""
+
+from functools import partial
+
+from metaopt.tasks import analytic, datasets, generated, published
+from metaopt.tasks import models as m
+from metaopt.tasks.analytic import Analytic
+from metaopt.tasks.losses import cross_entropy, negative_elbo, reconstruction, squared_error
+from metaopt.tasks.supervised import Supervised
+
+SUITE_VERSION = 1
+"""A suite's tasks never change. `held_out` is `held_out@1`, and any change would be `@2`."""
+
+_manual = partial(datasets.ascii_text, "python_manual", datasets.python_manual)
+_source = partial(datasets.ascii_text, "python_source", datasets.python_source)
+_classify = partial(Supervised, loss=cross_entropy)
+_regress = partial(Supervised, loss=squared_error)
+_reconstruct = partial(Supervised, loss=reconstruction)
+
+_META_TRAIN = {
+    "quadratic": Analytic(analytic.quadratic, 32),
+    "linear_regression": _regress(generated.LINEAR, m.mlp, batch_size=32),
+    "digits_mlp": _classify(datasets.DIGITS, partial(m.mlp, hidden=(32,))),
+    "mixture_mlp": _classify(generated.MIXTURE, partial(m.mlp, hidden=(48, 48))),
+    "teacher_mlp": _regress(generated.teacher(10, 16, 4), partial(m.mlp, hidden=(32, 32, 32))),
+    "teacher_residual": _classify(
+        generated.teacher(11, 24, 10, classify=True), partial(m.residual_mlp, size=24, blocks=2)
+    ),
+    "china_autoencoder": _reconstruct(
+        datasets.patches("china", 4), partial(m.autoencoder, hidden=(32,), code=16), batch_size=32
+    ),
+    "china_pixels": _regress(
+        datasets.pixels("china"), partial(m.fourier_mlp, hidden=(32, 32)), batch_size=128
+    ),
+    "digits_convnet": _classify(
+        datasets.DIGITS, partial(m.convnet, channels=(8, 16)), batch_size=16
+    ),
+    "manual_window_mlp": _classify(
+        _manual(4), partial(m.window_mlp, size=12, hidden=(48,)), batch_size=128
+    ),
+    "manual_transformer": _classify(
+        _manual(12),
+        partial(m.transformer, size=24, blocks=1, heads=2, embedding_stddev=0.1),
+        batch_size=12,
+    ),
+    "markov_gru": _classify(generated.MARKOV, partial(m.gru, size=24), batch_size=12),
+    "ratings_embedding": _regress(generated.RATINGS, partial(m.factorization, rows=96, size=8)),
+}
+
+_META_VALID = {
+    "spirals_mlp": _classify(
+        generated.SPIRALS, partial(m.mlp, hidden=(48, 48, 48)), batch_size=128
+    ),
+    "digits_autoencoder": _reconstruct(
+        datasets.DIGITS, partial(m.autoencoder, hidden=(64, 32), code=8)
+    ),
+    "mixture_residual": _classify(generated.MIXTURE, partial(m.residual_mlp, size=32, blocks=2)),
+    "teacher_wide_mlp": _regress(generated.teacher(12, 48, 8), partial(m.mlp, hidden=(96, 96))),
+    "markov_transformer": _classify(
+        generated.MARKOV, partial(m.transformer, size=32, blocks=2, heads=2), batch_size=16
+    ),
+    "manual_gru": _classify(_manual(16), partial(m.gru, size=48), batch_size=16),
+}
+
+_HELD_OUT = {
+    "friedman_mlp": _regress(generated.FRIEDMAN, partial(m.mlp, hidden=(64, 64))),
+    "shapes_mlp": _classify(generated.SHAPES, partial(m.mlp, hidden=(96, 64)), batch_size=128),
+    "shapes_convnet": _classify(
+        generated.SHAPES, partial(m.convnet, channels=(8, 16), head=(32,)), batch_size=32
+    ),
+    "shapes_resnet": _classify(
+        generated.SHAPES, partial(m.resnet, channels=(8, 16)), batch_size=24
+    ),
+    "shapes_vit": _classify(
+        generated.SHAPES, partial(m.vit, patch=4, size=32, blocks=1, heads=2), batch_size=24
+    ),
+    "shapes_mixer": _classify(
+        generated.SHAPES, partial(m.mixer, patch=4, size=32, blocks=1), batch_size=24
+    ),
+    "flower_autoencoder": _reconstruct(
+        datasets.patches("flower", 6), partial(m.autoencoder, hidden=(64, 48), code=24)
+    ),
+    "flower_vae": Supervised(
+        datasets.patches("flower", 6), partial(m.vae, hidden=64, code=8), negative_elbo
+    ),
+    "flower_pixels": _regress(
+        datasets.pixels("flower"), partial(m.fourier_mlp, hidden=(64, 64, 64)), batch_size=256
+    ),
+    "sorting_transformer": _classify(
+        generated.SORTING,
+        partial(m.transformer, size=32, blocks=1, heads=2, causal=False),
+        batch_size=16,
+    ),
+    "source_lstm": _classify(_source(16), partial(m.lstm, size=48), batch_size=16),
+    "source_transformer": _classify(
+        _source(24),
+        partial(m.transformer, size=64, blocks=2, heads=2, embedding_stddev=0.02),
+        batch_size=8,
+    ),
+}
+
+_LARGE = {
+    "fashion_convnet": _classify(
+        published.FASHION, partial(m.convnet, channels=(32, 64), head=(256,)), batch_size=128
+    ),
+    "mnist_autoencoder": _reconstruct(
+        published.MNIST, partial(m.autoencoder, hidden=(1000, 500, 250), code=30), batch_size=256
+    ),
+    "cifar10_resnet": _classify(
+        published.CIFAR10, partial(m.resnet, channels=(64, 128, 256), blocks=2), batch_size=128
+    ),
+    "cifar10_vit": _classify(
+        published.CIFAR10, partial(m.vit, patch=4, size=192, blocks=6, heads=3), batch_size=128
+    ),
+    "shakespeare_lstm": _classify(published.shakespeare(128), partial(m.lstm, size=512)),
+    "shakespeare_transformer": _classify(
+        published.shakespeare(256),
+        partial(m.transformer, size=384, blocks=6, heads=6, embedding_stddev=0.02),
+    ),
+}
+
+_OTHERS = {
+    "fashion8_mlp32": _classify(
+        published.FASHION8, partial(m.mlp, hidden=(32,)), batch_size=128, varied=False
+    ),
+    "fashion_mlp128": _classify(published.FASHION, partial(m.mlp, hidden=(128,)), batch_size=128),
+    "mnist_mlp128": _classify(published.MNIST, partial(m.mlp, hidden=(128,)), batch_size=128),
+    "digits_dropout_mlp": _classify(datasets.DIGITS, partial(m.mlp, hidden=(64, 64), dropout=0.2)),
+    "cancer_logistic": _classify(datasets.CANCER, m.mlp, batch_size=32),
+    "wine_mlp": _classify(datasets.WINE, partial(m.mlp, hidden=(16,)), batch_size=16),
+    "diabetes_mlp": _regress(datasets.DIABETES, partial(m.mlp, hidden=(32,)), batch_size=32),
+    "rosenbrock": Analytic(analytic.rosenbrock, 8),
+    "rastrigin": Analytic(analytic.rastrigin, 16),
+    "ackley": Analytic(analytic.ackley, 16),
+}
+
+TASKS: dict[str, Supervised | Analytic] = {
+    **_META_TRAIN,
+    **_META_VALID,
+    **_HELD_OUT,
+    **_LARGE,
+    **_OTHERS,
+}
+
+SUITES = {
+    "quick": ("digits_mlp", "teacher_mlp", "china_autoencoder"),
+    "meta_train": tuple(_META_TRAIN),
+    "meta_valid": tuple(_META_VALID),
+    "held_out": tuple(_HELD_OUT),
+    "large": tuple(_LARGE),
+}

@@ -1,0 +1,139 @@
+"""What a data set is, and the real data that needs no download."""
+
+import dataclasses
+import functools
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from metaopt.errors import MetaoptError
+from metaopt.tasks.base import SPLITS
+
+Arrays = dict[str, np.ndarray]
+Splits = dict[str, Arrays]
+
+ASCII_SYMBOLS = 96
+_STANDARD_LIBRARY_MODULES = (
+    *("argparse", "calendar", "configparser", "difflib", "inspect", "ipaddress", "mailbox"),
+    *("pdb", "pydoc", "shutil", "subprocess", "tarfile", "textwrap", "threading"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Rows of `x`, and usually `y`. Its shapes are known before anything is loaded."""
+
+    name: str
+    load: Callable[[], Splits]
+    shape: tuple[int, ...]
+    outputs: int
+    """Classes, symbols, or the size of a regression target."""
+    dtype: type = np.float32
+
+
+def split(arrays: Arrays, shuffle: bool = True) -> Splits:
+    """80% train, 10% validation, 10% test."""
+    rows = len(next(iter(arrays.values())))
+    order = np.random.RandomState(0).permutation(rows) if shuffle else np.arange(rows)
+    held = max(rows // 10, 1)
+    parts = np.split(order, [rows - 2 * held, rows - held])
+    return {
+        name: {key: array[part] for key, array in arrays.items()}
+        for name, part in zip(SPLITS, parts, strict=True)
+    }
+
+
+def standardize(array: np.ndarray) -> np.ndarray:
+    return ((array - array.mean(0)) / (array.std(0) + 1e-8)).astype(np.float32)
+
+
+def _bundled(name: str) -> tuple[np.ndarray, np.ndarray]:
+    import sklearn.datasets  # slow to import
+
+    return getattr(sklearn.datasets, f"load_{name}")(return_X_y=True)
+
+
+@functools.cache
+def _digits() -> Splits:
+    x, y = _bundled("digits")
+    return split({"x": (x / 16).astype(np.float32).reshape(-1, 8, 8, 1), "y": y.astype(np.int32)})
+
+
+def _table(name: str, regression: bool = False) -> Splits:
+    x, y = _bundled(name)
+    y = standardize(y[:, None]) if regression else y.astype(np.int32)
+    return split({"x": standardize(x), "y": y})
+
+
+DIGITS = Dataset("digits", _digits, (8, 8, 1), 10)
+CANCER = Dataset("breast_cancer", lambda: _table("breast_cancer"), (30,), 2)
+WINE = Dataset("wine", lambda: _table("wine"), (13,), 3)
+DIABETES = Dataset("diabetes", lambda: _table("diabetes", regression=True), (10,), 1)
+
+
+@functools.cache
+def _photograph(name: str) -> np.ndarray:
+    import sklearn.datasets
+
+    return sklearn.datasets.load_sample_image(f"{name}.jpg").astype(np.float32) / 255
+
+
+def patches(photograph: str, side: int) -> Dataset:
+    """Colour patches. Each split has its own columns of the picture, so none shares a pixel."""
+
+    def load() -> Splits:
+        splits = {}
+        strips = np.split(_photograph(photograph), [512, 576], axis=1)
+        for name, strip in zip(SPLITS, strips, strict=True):
+            windows = np.lib.stride_tricks.sliding_window_view(strip, (side, side, 3))[::4, ::4]
+            rows = windows.reshape(-1, side, side, 3)
+            splits[name] = {"x": rows[np.random.RandomState(0).permutation(len(rows))]}
+        return splits
+
+    return Dataset(f"{photograph}_patches", load, (side, side, 3), 3 * side * side)
+
+
+def pixels(photograph: str) -> Dataset:
+    """From a pixel's coordinates to its colour."""
+
+    def load() -> Splits:
+        image = _photograph(photograph)[::2, ::2]
+        axes = [np.linspace(-1, 1, length, dtype=np.float32) for length in image.shape[:2]]
+        coordinates = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
+        return split({"x": coordinates.reshape(-1, 2), "y": standardize(image.reshape(-1, 3))})
+
+    return Dataset(f"{photograph}_pixels", load, (2,), 3)
+
+
+def next_symbol_rows(symbols: np.ndarray, length: int) -> Splits:
+    """Rows that do not overlap, with `y` one step ahead of `x`. Splits are contiguous."""
+    rows = symbols[: len(symbols) // (length + 1) * (length + 1)].reshape(-1, length + 1)
+    return split({"x": rows[:, :-1].astype(np.int32), "y": rows[:, 1:].astype(np.int32)}, False)
+
+
+def ascii_text(name: str, read: Callable[[], str], length: int) -> Dataset:
+    """Printable ASCII; every other character counts as a line break."""
+
+    def load() -> Splits:
+        codes = np.frombuffer(read().encode("utf-32-le"), np.uint32)
+        return next_symbol_rows(np.where((codes >= 32) & (codes < 127), codes - 31, 0), length)
+
+    return Dataset(name, load, (length,), ASCII_SYMBOLS, np.int32)
+
+
+def python_manual() -> str:
+    """The language reference that ships with Python. Topics overlap, so repeats are dropped."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
+    return "\n".join(dict.fromkeys(paragraphs))
+
+
+def python_source() -> str:
+    folder = Path(sysconfig.get_path("stdlib"))
+    paths = [folder / f"{module}.py" for module in _STANDARD_LIBRARY_MODULES]
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise MetaoptError(f"This Python's standard library has no source for {missing[0]}.")
+    return "".join(path.read_text("utf-8").replace("    ", " ") for path in paths)

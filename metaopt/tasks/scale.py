@@ -1,0 +1,54 @@
+"""Puts a loss of unknown size and sign on the common scale."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from metaopt.tasks.base import Task
+from metaopt.trees import Tree
+
+_PROBE_RATES = (1e-4, 1e-3, 1e-2, 1e-1)
+_PROBE_STEPS = 40
+_LOG_RANGE = 1e-6
+_LEAST_DROP_FOR_LOG = 0.05
+
+
+def calibrate(task: Task) -> Callable[[jax.Array], jax.Array]:
+    """A rising function of the loss that is 0 at the start, whatever the loss's units.
+
+    A few short Adam runs show how the loss moves. One that falls towards zero gets its log.
+    One that is negative, or sits on a large offset, is measured in units of the fall.
+    """
+    losses = np.asarray(jax.jit(lambda data: _probe(task, data))(task.data), np.float64)
+    start = float(losses[0, 0])
+    late = losses[:, -_PROBE_STEPS // 4 :].mean(1)
+    best = float(np.min(late, initial=start, where=np.isfinite(late)))
+    drop = start - best or abs(start) or 1.0
+    if best >= 0 and start > 0 and drop >= _LEAST_DROP_FOR_LOG * start:
+        # asinh is the log down to a millionth of the start, and stays finite through zero.
+        offset = float(np.arcsinh(1 / _LOG_RANGE))
+        return lambda loss: jnp.arcsinh(jnp.float32(loss) / start / _LOG_RANGE) - offset
+    return lambda loss: jnp.arcsinh((jnp.float32(loss) - start) / drop)
+
+
+def _probe(task: Task, data: Tree) -> jax.Array:
+    keys = jax.random.split(jax.random.key(0), _PROBE_STEPS + 1)
+    params, model_state = task.init(keys[0])
+    adam = optax.scale_by_adam(eps=1e-20)
+
+    def run(rate: jax.Array) -> jax.Array:
+        def step(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+            params, model_state, moments = carry
+            batch = task.batch(data, key, "train")
+            loss, grad, model_state = task.gradient(params, model_state, batch, key)
+            steps, moments = adam.update(jax.tree.map(jnp.conj, grad), moments)
+            params = optax.apply_updates(params, optax.tree.scale(-rate, steps))
+            return (params, model_state, moments), loss
+
+        return jax.lax.scan(step, (params, model_state, adam.init(params)), keys[1:])[1]
+
+    return jax.lax.map(run, jnp.array(_PROBE_RATES, jnp.float32))

@@ -1,0 +1,108 @@
+"""A family made of a data set, a haiku model and a loss."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from metaopt.errors import check_count, check_positive
+from metaopt.tasks import layers
+from metaopt.tasks.base import LossOutput, Task, TaskFamily, draw_rows, log_uniform
+from metaopt.tasks.datasets import Dataset, Splits
+from metaopt.trees import Tree
+
+
+class Values(NamedTuple):
+    """The defaults make the representative member."""
+
+    init_scale: Any = 1.0
+    activation: Any = 0
+    target_noise: Any = None
+    data_fraction: Any = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Supervised(TaskFamily):
+    dataset: Dataset
+    model: Callable[[jax.Array, layers.Context], Any]
+    loss: Callable[[Any, Any], Any]
+    batch_size: int = 64
+    varied: bool = True
+    """Whether meta-training samples `Values`, or always takes the representative."""
+    width: float = 1.0
+    name: str = "task"
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size, 2**20)
+        check_positive("width", self.width)
+
+    @functools.cached_property
+    def data(self) -> Splits:
+        return self.dataset.load()
+
+    def sample(self, key: jax.Array) -> Tree:
+        if not self.varied:
+            return ()
+        unit = jax.random.uniform(key, (4,), jnp.float32)
+        return Values(
+            init_scale=log_uniform(unit[0], 0.3, 2.0),
+            activation=jnp.int32(unit[1] * 4) % 3,  # ReLU half of the time
+            target_noise=log_uniform(unit[2], 0.003, 0.1),
+            data_fraction=jnp.minimum(0.5 + unit[3], 1.0),
+        )
+
+    def task(self, values: Tree) -> Task:
+        return _Member(self, values or Values())
+
+    def representative(self) -> Task:
+        return self.task(())
+
+
+class _Member(Task):
+    def __init__(self, family: Supervised, values: Values) -> None:
+        self.family, self.values, self.name = family, values, family.name
+
+    @property
+    def data(self) -> Splits:
+        return self.family.data
+
+    def _forward(self, x: jax.Array, training: bool) -> Any:
+        activation = layers.activation(self.values.activation)
+        context = layers.Context(
+            self.family.dataset.outputs, activation, training, self.family.width
+        )
+        return self.family.model(x, context)
+
+    def init(self, key: jax.Array) -> tuple[Tree, Tree]:
+        dataset = self.family.dataset
+        example = jnp.zeros((2, *dataset.shape), dataset.dtype)
+        return layers.init_from_one_draw(self._forward, key, self.values.init_scale, example, True)
+
+    def batch(self, data: Tree, key: jax.Array, split: str = "train") -> Tree:
+        is_train = split == "train"
+        fraction = self.values.data_fraction if is_train else 1.0
+        batch = draw_rows(data[split], key, self.family.batch_size, fraction)
+        if batch["x"].dtype == jnp.uint8:
+            batch["x"] = batch["x"].astype(jnp.float32) / 255
+        if is_train and self.values.target_noise is not None and "y" in batch:
+            batch["y"] = self._noisy(batch["y"], jax.random.fold_in(key, 1))
+        return batch
+
+    def _noisy(self, targets: jax.Array, key: jax.Array) -> jax.Array:
+        """Adds noise of that deviation to real targets, or swaps that share of the labels."""
+        noise, unit = self.values.target_noise, jax.random.uniform(key, targets.shape, jnp.float32)
+        if jnp.issubdtype(targets.dtype, jnp.floating):
+            return targets + noise * 12**0.5 * (unit - 0.5)
+        return jnp.where(unit < noise, jnp.roll(targets, 1, 0), targets)
+
+    def loss(
+        self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array, training: bool = True
+    ) -> LossOutput:
+        apply = hk.transform_with_state(self._forward).apply
+        output, model_state = apply(params, model_state, key, batch["x"], training)
+        loss, metrics = self.family.loss(output, batch)
+        return loss, (model_state, metrics)

@@ -1,0 +1,61 @@
+"""Small pytree helpers."""
+
+import hashlib
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree = Any
+
+
+def path_name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def by_path(tree: Tree) -> dict[str, Any]:
+    """The leaves, keyed by paths such as `mlp/linear_0/w`."""
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def from_paths(template: Tree, leaves: dict[str, Any]) -> Tree:
+    """The inverse of `by_path`."""
+    return jax.tree.map_with_path(lambda path, _: leaves[path_name(path)], template)
+
+
+def cast_like(tree: Tree, template: Tree) -> Tree:
+    """Gives each leaf its template's dtype, and no weak type."""
+
+    def cast(leaf: Any, like: Any) -> Any:
+        dtype = jax.typeof(like).dtype
+        return leaf if jnp.issubdtype(dtype, jax.dtypes.extended) else jnp.asarray(leaf, dtype)
+
+    return jax.tree.map(cast, tree, template)
+
+
+def zeros(shapes: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def select(condition: Any, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def size(tree: Tree) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+
+
+def nbytes(tree: Tree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def digest(tree: Tree) -> str:
+    """A short hash of the paths, shapes, dtypes and values."""
+    state = hashlib.sha256()
+    for path, leaf in sorted(by_path(tree).items()):
+        leaf = np.asarray(leaf)
+        state.update(f"{path}{leaf.shape}{leaf.dtype}".encode())
+        state.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+    return state.hexdigest()[:16]
