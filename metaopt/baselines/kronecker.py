@@ -16,6 +16,7 @@ import optax
 from metaopt.base import Scalar
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, around
+from metaopt.control import decompose
 from metaopt.trees import Tree
 
 _RELATIVE_DAMPING = 1e-6
@@ -125,7 +126,7 @@ def _kind(leaf: jax.Array) -> str:
 
 def _inverse_fourth_root(statistic: jax.Array) -> jax.Array:
     """Up to a factor, which grafting removes."""
-    values, vectors = jnp.linalg.eigh(statistic / (jnp.trace(statistic) + _TINY))
+    values, vectors = decompose(jnp.linalg.eigh, statistic / (jnp.trace(statistic) + _TINY))
     damped = jnp.maximum(values, 0) + _RELATIVE_DAMPING
     return (vectors * damped[None] ** -0.25) @ vectors.T
 
@@ -170,8 +171,8 @@ class SOAP(_Kronecker):
         def keep() -> tuple[jax.Array, Any]:
             return second_moment, block.factors
 
-        def decompose() -> tuple[jax.Array, Any]:
-            return second_moment, tuple(jnp.linalg.eigh(side)[1][:, ::-1] for side in statistics)
+        def first_basis() -> tuple[jax.Array, Any]:
+            return second_moment, tuple(decompose(jnp.linalg.eigh, side)[1][:, ::-1] for side in statistics)
 
         def iterate() -> tuple[jax.Array, Any]:
             moment, bases = second_moment, []
@@ -179,9 +180,9 @@ class SOAP(_Kronecker):
                 product = statistic @ basis
                 order = jnp.argsort(-jnp.sum(basis * product, 0))
                 moment = jnp.take(moment, order, axis)
-                bases.append(jnp.linalg.qr(product[:, order])[0])
+                bases.append(decompose(jnp.linalg.qr, product[:, order])[0])
             return moment, tuple(bases)
 
         branch = jnp.where(count == 1, 2, jnp.int32(self._is_refresh(count)))
-        second_moment, factors = jax.lax.switch(branch, (keep, iterate, decompose))
+        second_moment, factors = jax.lax.switch(branch, (keep, iterate, first_basis))
         return left @ adam @ right.T, _Block(momentum, second_moment, statistics, factors)

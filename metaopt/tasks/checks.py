@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt import trees
-from metaopt.errors import MetaoptError
+from metaopt.errors import MetaoptError, unknown
 from metaopt.tasks.base import Task, TaskFamily
 from metaopt.trees import Tree
 
@@ -65,6 +65,13 @@ def check_shapes(family: TaskFamily) -> list[str]:
     if not jnp.issubdtype(loss.dtype, jnp.floating):
         raise MetaoptError(f"The loss of {family.name} must be a real float; got {loss.dtype}.")
     return list(metrics)
+
+
+def check_objective(family: TaskFamily, split: str, metric: str) -> None:
+    if split not in family.splits:
+        raise MetaoptError(f"The task {family.name} has no {split} data.")
+    if metric != "loss" and metric.lstrip("-") not in (metrics := check_shapes(family)):
+        raise unknown(f"metric of {family.name}:", metric, ["loss", *metrics])
 
 
 def check_start(task: Task) -> None:

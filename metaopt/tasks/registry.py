@@ -13,7 +13,7 @@ from metaopt.tasks.base import TaskFamily
 from metaopt.tasks.from_files import from_file
 
 _AUGMENTATIONS = [field.name for field in dataclasses.fields(Augmentation)]
-_SHAPE_OPTIONS = ("width", "batch_size", "varied")
+_BUILT_IN_OPTIONS = ("width", "batch_size", "varied")
 
 
 def names() -> list[str]:
@@ -76,7 +76,7 @@ def from_spec(spec: str) -> list[TaskFamily]:
 
 def _configure(family: Any, name: str, options: dict[str, Any]) -> TaskFamily:
     is_built_in = type(family) in (catalog.Supervised, catalog.Analytic)
-    own = [key for key in _SHAPE_OPTIONS if is_built_in and hasattr(family, key)]
+    own = [key for key in _BUILT_IN_OPTIONS if is_built_in and hasattr(family, key)]
     for key in options:
         if key not in (*own, *_AUGMENTATIONS):
             raise unknown(f"option of the task {name}:", key, [*own, *_AUGMENTATIONS])

@@ -1,0 +1,111 @@
+"""Measures one optimizer on one task, and caches each budget's outcome."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+import pydantic
+
+from metaopt import devices, files
+from metaopt.benchmark import records, tuning
+from metaopt.benchmark.contestants import Contestant
+from metaopt.benchmark.records import Cell, Outcome, TrialRecord
+from metaopt.benchmark.runner import Arena, Run, Runner, curve_steps
+from metaopt.benchmark.settings import METHOD
+
+_FIRST_TUNING_SEED = 1 << 30
+_RETUNING_GRID = 3
+_NOT_IN_KEY = ("references", "max_budget", "tune_learned")
+_PROCEDURE_VERSION = 1  # raise it when the same programs would be tuned or scored differently
+
+
+class Measurement:
+    def __init__(self, arena: Arena, contestant: Contestant, cache: Path) -> None:
+        self._settings, self._contestant, self._cache = arena.settings, contestant, cache
+        is_grid = arena.settings.search == "grid"
+        self._space = {
+            k: v for k, v in contestant.space.items() if k == "learning_rate" or not is_grid
+        }
+        self._runner = Runner(arena, contestant, list(self._space))
+        outcome = self._outcome(arena.settings.steps, None)
+        optimizer = contestant.build(contestant.theta, outcome.tuned, outcome.steps)
+        self.cell = Cell(
+            optimizer=contestant.label,
+            task=arena.family.name,
+            name=optimizer.name,
+            gradients_per_step=optimizer.gradients_per_step,
+            state_bytes=self._runner.state_bytes,
+            outcome=outcome,
+        )
+
+    def bracket(self, scores: np.ndarray) -> None:
+        """Retunes at doubled and halved budgets until they span `scores`, or reach the limit."""
+        settings, finite = self._settings, scores[np.isfinite(scores)]
+        assert self.cell.outcome is not None
+        for direction in (1, -1):
+            outcome = self.cell.outcome
+            for power in range(1, settings.max_budget.bit_length()):
+                reached = outcome.scores(settings).mean()
+                steps = round(settings.steps * 2.0 ** (direction * power))
+                if not np.any(direction * (reached - finite) > 0) or steps in (0, outcome.steps):
+                    break
+                outcome = self._outcome(steps, outcome.tuned)
+                self.cell.other_budgets.append(outcome)
+
+    def _outcome(self, steps: int, neighbour: dict[str, float] | None) -> Outcome:
+        method = [getattr(self._settings, name) for name in METHOD if name not in _NOT_IN_KEY]
+        hardware = devices.hardware() | {"devices": None, "jax": jax.__version__}
+        inputs = [_PROCEDURE_VERSION, self._runner.fingerprint, repr(self._space), steps, method]
+        key = hashlib.sha256(json.dumps([*inputs, hardware]).encode()).hexdigest()
+        path, outcome = self._cache / f"{key[:32]}.json", None
+        with contextlib.suppress(OSError, pydantic.ValidationError):
+            outcome = Outcome.model_validate_json(path.read_bytes())
+        if devices.on_any_process(outcome is None) or outcome is None:
+            outcome = self._measure(steps, neighbour)
+            if devices.is_main_process():
+                files.write_atomically(path, outcome.model_dump_json())
+        return outcome
+
+    def _measure(self, steps: int, neighbour: dict[str, float] | None) -> Outcome:
+        trials, is_main = self._tune(steps, neighbour), neighbour is None
+        tuned = tuning.best(trials).tuned if trials else {}
+        runs = [Run(tuned, seed) for seed in range(self._settings.seeds)]
+        results = self._runner.train(runs, steps, curves=is_main)
+        return Outcome(
+            steps=steps,
+            tuned=tuned,
+            trials=[TrialRecord(tuned=t.tuned, score=records.stored(t.score)) for t in trials],
+            curve_steps=curve_steps(steps) if is_main else [steps],
+            curves={
+                name: [list(map(records.stored, result[name])) for result in results]
+                for name in results[0]
+            },
+            step_seconds=self._runner.step_seconds(tuned) if is_main else None,
+        )
+
+    def _tune(self, steps: int, neighbour: dict[str, float] | None) -> list[tuning.Trial]:
+        settings = self._settings
+        seeds = range(_FIRST_TUNING_SEED, _FIRST_TUNING_SEED + settings.tuning_seeds)
+
+        def evaluate(points: Sequence[dict[str, float]]) -> list[tuning.Trial]:
+            results = self._runner.train([Run(p, seed) for p in points for seed in seeds], steps)
+            finals = [
+                [result[name][-1] for result in results]
+                for name in (records.score_name(settings), f"{settings.split}/loss")
+            ]
+            scores = np.where(np.isfinite(finals[1]), records.signed(finals[0], settings), np.inf)
+            means = scores.reshape(len(points), -1).mean(1).tolist()
+            return [tuning.Trial(*trial) for trial in zip(points, means, strict=True)]
+
+        if not self._space:
+            return []
+        if settings.search == "random":
+            return tuning.quasi_random(evaluate, self._space, settings.trials)
+        if neighbour:
+            return tuning.rate_grid(evaluate, neighbour, _RETUNING_GRID)
+        start = {"learning_rate": float(f"{self._space['learning_rate'].at(0.5):.3g}")}
+        return tuning.rate_grid(evaluate, start, settings.trials)

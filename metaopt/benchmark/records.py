@@ -1,0 +1,103 @@
+"""What a benchmark measures, as it is stored in `results.json`. Non-finite values are null."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from metaopt.benchmark.settings import Settings
+
+FORMAT_VERSION = 1
+
+Value = float | None
+
+
+def stored(value: float) -> Value:
+    return value if math.isfinite(value) else None
+
+
+def signed(values: Any, settings: Settings) -> np.ndarray:
+    """Scores in which lower is better, and a diverged run is infinite."""
+    scores = np.array(values, float) * (-1 if settings.metric.startswith("-") else 1)
+    return np.where(np.isfinite(scores), scores, np.inf)
+
+
+def score_name(settings: Settings) -> str:
+    return f"{settings.split}/{settings.metric.lstrip('-')}"
+
+
+class TrialRecord(pydantic.BaseModel):
+    tuned: dict[str, float]
+    score: Value
+
+
+class Outcome(pydantic.BaseModel):
+    """An optimizer on a task at one step budget."""
+
+    steps: int
+    tuned: dict[str, float]
+    trials: list[TrialRecord]
+    curve_steps: list[int]
+    curves: dict[str, list[list[Value]]]
+    """From `split/metric` to a row for each seed."""
+    step_seconds: float | None = None
+
+    def finals(self, name: str) -> list[Value]:
+        return [row[-1] for row in self.curves[name]]
+
+    def scores(self, settings: Settings) -> np.ndarray:
+        """The final score for each seed. A run whose loss is not finite has failed."""
+        failed = [loss is None for loss in self.finals(f"{settings.split}/loss")]
+        return np.where(failed, np.inf, signed(self.finals(score_name(settings)), settings))
+
+
+class Cell(pydantic.BaseModel):
+    """An optimizer on a task."""
+
+    optimizer: str
+    task: str
+    name: str = ""
+    """The optimizer's class and settings, with the tuned ones at their chosen values."""
+    gradients_per_step: int = 1
+    state_bytes: int = 0
+    outcome: Outcome | None = None
+    other_budgets: list[Outcome] = []
+    """For a reference: retuned runs of other lengths."""
+    error: str | None = None
+
+
+class TaskRecord(pydantic.BaseModel):
+    name: str
+    steps: int
+    parameters: int
+    data_digest: str
+    fingerprint: str
+    variant: str = ""
+    """Empty for the main benchmark; else the other horizon or width."""
+
+
+class Record(pydantic.BaseModel):
+    format_version: int = FORMAT_VERSION
+    settings: Settings
+    versions: dict[str, str]
+    hardware: dict[str, Any]
+    references: list[str]
+    tasks: list[TaskRecord]
+    cells: list[Cell]
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> "Record":
+        names = {task.name for task in self.tasks}
+        if not (self.references and self.cells and all(cell.task in names for cell in self.cells)):
+            raise ValueError("its cells, tasks and references do not belong together")
+        needed = {score_name(self.settings), f"{self.settings.split}/loss"}
+        for cell in self.cells:
+            for outcome in filter(None, [cell.outcome, *cell.other_budgets]):
+                shape = self.settings.seeds, len(outcome.curve_steps)
+                shapes = {np.shape(rows) for rows in outcome.curves.values()}
+                if shapes != {shape} or 0 in shape or not needed <= outcome.curves.keys():
+                    raise ValueError(
+                        f"the curves of {cell.optimizer} on {cell.task} are incomplete"
+                    )
+        return self

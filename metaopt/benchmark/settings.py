@@ -1,0 +1,56 @@
+"""The settings of a benchmark."""
+
+from typing import Annotated, Literal
+
+import pydantic
+
+from metaopt import config
+from metaopt.config import AnyCase, Count, OneOrMany, Positive, Specs, Whole
+
+
+class Settings(config.Settings):
+    """Everything that decides a benchmark. Each key is also a flag of `metaopt benchmark`."""
+
+    optimizers: Specs = ("adamw", "muon", "pretrained")
+    """SPECs. A hand-designed one is tuned, unless its SPEC gives learning_rate."""
+    tasks: Specs = ("quick",)
+    """Tasks, suites, data files or my.py:task."""
+    steps: Count = 200
+    """The step budget."""
+    seeds: Count = 4
+    """Fresh seeds for the reported runs, the same for every optimizer."""
+    seed: Whole = 0
+    """Changes every seed."""
+    references: Specs = ("adamw",)
+    """Speed-ups are measured over each of these. The first decides the ranking."""
+    max_budget: Annotated[Count, pydantic.Field(le=1024)] = 8
+    """A reference is retuned at steps x 2^k, from steps / max_budget to steps x max_budget."""
+    split: Annotated[Literal["train", "valid"], AnyCase] = "train"
+    """The data on which trials are selected and speed-ups are measured."""
+    metric: str = "loss"
+    """What is minimised there. A minus sign maximises, as in -accuracy."""
+    search: Annotated[Literal["grid", "random"], AnyCase] = "grid"
+    """A grid of rates that extends itself, or quasi-random points of the whole search space."""
+    trials: Annotated[Count, pydantic.Field(ge=3, le=10_000)] = 7
+    """The size of the first grid, or the number of points."""
+    tuning_seeds: Count = 2
+    """Seeds for each trial. No reported run uses them."""
+    tune_learned: bool = False
+    """Also tunes a multiplier on each learned optimizer's steps."""
+    eval_batches: Count = 64
+    """Batches of each split behind a final score. Points on a curve use a quarter as many."""
+    horizons: Annotated[tuple[Count, ...], OneOrMany] = ()
+    """Further step budgets at which to repeat the benchmark."""
+    widths: Annotated[tuple[Positive, ...], OneOrMany] = ()
+    """Multiples of the built-in tasks' widths at which to repeat it."""
+    devices: Count | None = None
+    """Default: all of them."""
+    memory_gib: Positive | None = None
+    """What a batch of runs may take on each device. Default: half of the device's memory."""
+
+
+# Results that differ in any of these cannot share a ranking.
+METHOD = (
+    *("steps", "seeds", "seed", "references", "max_budget", "split", "metric"),
+    *("search", "trials", "tuning_seeds", "tune_learned", "eval_batches"),
+)

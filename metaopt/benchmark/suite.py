@@ -1,0 +1,180 @@
+"""Runs a whole benchmark."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metaopt import devices, files, resolve, specs, trees
+from metaopt.benchmark import contestants, output
+from metaopt.benchmark.cells import Measurement
+from metaopt.benchmark.contestants import Contestant
+from metaopt.benchmark.records import Cell, Record, TaskRecord
+from metaopt.benchmark.results import FILE_NAME, Results
+from metaopt.benchmark.runner import Arena
+from metaopt.benchmark.settings import Settings
+from metaopt.errors import MetaoptError
+from metaopt.progress import track
+from metaopt.tasks import TaskFamily
+from metaopt.tasks.checks import check_objective
+
+_PACKAGES = ("metaopt-jax", "jax", "optax", "dm-haiku", "numpy")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    family: TaskFamily
+    settings: Settings
+    name: str
+    variant: str = ""
+
+
+def run(
+    settings: Settings | files.PathLike | None = None,
+    *,
+    out: files.PathLike = "runs/benchmark",
+    progress: bool = True,
+    **overrides: Any,
+) -> Results:
+    """Tunes, runs and ranks optimizers, and writes the results and the report under `out`.
+
+    `overrides` are keys of `Settings`. An optimizer may be a `base.Optimizer`, which runs as it
+    is, and a task may be a `TaskFamily`. Cells that `out` already holds are not run again.
+    """
+    given = {}
+    for key in overrides.keys() & {"optimizers", "references", "tasks"}:
+        listed = overrides[key] if isinstance(overrides[key], list | tuple) else [overrides[key]]
+        given[key] = listed
+        overrides[key] = [getattr(x, "label", None) or getattr(x, "name", x) for x in listed]
+    settings = Settings.of(settings, overrides)
+    sources = {
+        key: given.get(key, getattr(settings, key)) for key in ("optimizers", "references", "tasks")
+    }
+    everyone, references = _contestants(sources["optimizers"], sources["references"], settings)
+    entries = _entries(sources["tasks"], settings)
+    mesh, folder = devices.Mesh(settings.devices), Path(out).expanduser()
+
+    with contextlib.ExitStack() as stack:
+        with devices.failing_together():
+            if devices.is_main_process():
+                stack.enter_context(files.exclusive(folder))
+            if (folder / FILE_NAME).exists():
+                Results.read(folder)  # refuses to overwrite a foreign or newer file
+        total = len(entries) * (len(everyone) + len(references))
+        report = stack.enter_context(track("Benchmarking", total, show=progress))
+        started = iter(range(total))
+        tasks, cells = [], []
+        for entry in entries:
+            arena = Arena(entry.family, entry.settings, mesh)
+            measured = _measure(
+                arena, everyone, references, folder / "cells", lambda n: report(next(started), n)
+            )
+            cells += [cell.model_copy(update={"task": entry.name}) for cell in measured]
+            tasks.append(
+                TaskRecord(
+                    name=entry.name,
+                    steps=entry.settings.steps,
+                    parameters=trees.size(arena.shapes[0]),
+                    data_digest=arena.data_digest,
+                    fingerprint=arena.fingerprint[:16],
+                    variant=entry.variant,
+                )
+            )
+        report(total, "")
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        record = Record(
+            settings=settings,
+            versions=versions | {"python": platform.python_version()},
+            hardware=devices.hardware() | {"devices": mesh.size},
+            references=references,
+            tasks=tasks,
+            cells=cells,
+        )
+        results = Results(record)
+        if devices.is_main_process():
+            output.write(results, folder)
+    return results
+
+
+def _contestants(
+    optimizers: Any, references: Any, settings: Settings
+) -> tuple[list[Contestant], list[str]]:
+    """Everyone who runs, references included, and the references' labels."""
+    by_label: dict[str, Contestant] = {}
+    identities: dict[str, Any] = {}
+    labels = []
+    for source in (*optimizers, *references):
+        contestant = contestants.from_source(source)
+        identity = resolve.canonical(source) if isinstance(source, str) else id(source)
+        if identities.setdefault(contestant.label, identity) != identity:
+            raise MetaoptError(
+                f"Two optimizers are both named {contestant.label!r}. Give a SPEC the option "
+                "label=NAME, or an object another name."
+            )
+        contestant.example(settings.steps)  # names a bad option before anything runs
+        tuned = contestant.with_tuned_multiplier() if settings.tune_learned else contestant
+        by_label[contestant.label] = tuned
+        labels.append(contestant.label)
+    return list(by_label.values()), list(dict.fromkeys(labels[len(optimizers) :]))
+
+
+def _entries(sources: Any, settings: Settings) -> list[_Entry]:
+    families = resolve.task_families(sources)
+    for family in families:
+        check_objective(family, settings.split, settings.metric)
+    entries = [_Entry(family, settings, family.name) for family in families]
+    for steps in dict.fromkeys(settings.horizons):
+        other = settings.model_copy(update={"steps": steps})
+        entries += [
+            _Entry(f, other, f"{f.name} ({steps} steps)", f"{steps} steps") for f in families
+        ]
+    for width in dict.fromkeys(settings.widths):
+        if not all(isinstance(source, str) for source in sources):
+            raise MetaoptError("widths applies only to built-in tasks that are given by name.")
+        wide = [f"{s}{',' if specs.parse(s).options else ':'}width={width:g}" for s in sources]
+        for family, wider in zip(families, resolve.task_families(wide), strict=True):
+            variant = f"{width:g}x width"
+            entries.append(_Entry(wider, settings, f"{family.name} ({variant})", variant))
+    return entries
+
+
+def _measure(
+    arena: Arena,
+    everyone: list[Contestant],
+    references: list[str],
+    cache: Path,
+    announce: Callable[[str], None],
+) -> list[Cell]:
+    task = arena.family.name
+    cells = {c.label: Cell(optimizer=c.label, task=task) for c in everyone}
+    kept: dict[str, Measurement] = {}
+
+    @contextlib.contextmanager
+    def recording_failure(label: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # an optimizer may be anyone's code
+            if devices.several_processes() and not isinstance(error, ValueError | TypeError):
+                raise  # a lost host: the others could not agree on going on
+            cells[label].error = f"{type(error).__name__}: {error}".strip()[:500]
+
+    for contestant in everyone:
+        announce(f"{contestant.label} on {task}")
+        with recording_failure(contestant.label):
+            measurement = Measurement(arena, contestant, cache)
+            cells[contestant.label] = measurement.cell
+            if contestant.label in references:
+                kept[contestant.label] = measurement
+    outcomes = [cell.outcome for cell in cells.values() if cell.outcome]
+    scores = np.array([outcome.scores(arena.settings).mean() for outcome in outcomes])
+    for label in references:
+        announce(f"{label} at other budgets on {task}")
+        if label in kept:
+            with recording_failure(label):
+                kept[label].bracket(scores)
+    return list(cells.values())

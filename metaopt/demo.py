@@ -1,0 +1,41 @@
+"""A whole experiment in a few minutes, on data that needs no download."""
+
+from pathlib import Path
+
+import jax
+
+from metaopt import benchmark, files, learned, outer_train
+from metaopt.benchmark.contestants import Contestant
+
+__all__ = ["run"]
+
+_TASKS = ("digits_mlp", "china_autoencoder")
+_STEPS = 100
+
+
+def run(out: files.PathLike = "runs/demo", outer_steps: int = 500) -> benchmark.Results:
+    """Meta-trains `eigen` from scratch, then benchmarks it beside its start and tuned baselines."""
+    trained = outer_train.train(
+        out=out,
+        optimizer="eigen",
+        tasks=[f"{task}:varied=false" for task in _TASKS],
+        objective="late",
+        min_horizon=_STEPS * 3 // 4,
+        max_horizon=_STEPS * 5 // 4,
+        pairs=4,
+        sigma=0.05,
+        outer_rate=0.02,
+        outer_steps=outer_steps,
+        decay_steps=outer_steps,
+    )
+    if not trained.finished:
+        raise KeyboardInterrupt
+    architecture = learned.get("eigen")
+    start = jax.jit(architecture.init)(jax.random.key(0))
+    optimizers = [
+        Contestant.learned("meta-trained", architecture, trained.theta),
+        Contestant.learned("its untrained start", architecture, start),
+        "muon",
+        "adamw",
+    ]
+    return benchmark.run(out=Path(out), optimizers=optimizers, tasks=_TASKS, steps=_STEPS)

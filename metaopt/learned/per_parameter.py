@@ -1,0 +1,173 @@
+"""Applies a small MLP to every entry of a tensor, fast and in little memory.
+
+Each input channel is divided by its RMS over the tensor. That factor is folded into the first
+layer's weights, and a channel that is constant along an axis is weighted before it is broadcast.
+A large tensor is read twice, in blocks: once for the RMS values and once for the MLP.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metaopt import devices
+from metaopt.learned.rule import Layers
+from metaopt.trees import Tree
+
+Channels = Sequence[jax.Array]
+
+_CPU_BLOCK = 1 << 13
+_ACCELERATOR_BLOCK = 1 << 22
+# Up to this width a layer is written as sums, which fuse into one loop and beat a matrix product.
+_NARROW = 8
+# Up to this size, the fewest operations are the fastest.
+_SMALL = 512
+
+
+def apply_mlp(
+    layers: Layers,
+    inputs: Tree,
+    channels: Callable[[Tree], Channels],
+    head: Callable[[Channels, Tree], jax.Array],
+    eps: float = 1e-5,
+) -> tuple[jax.Array, jax.Array]:
+    """`head(outputs, inputs)` at every entry, and the mean of the last hidden layer.
+
+    The first leaf of `inputs` has the tensor's shape. The others end in axes that broadcast to it.
+    `channels` must work entry by entry, and give one array for each row of the first weights.
+    """
+    shape = jax.tree.leaves(inputs)[0].shape
+    size, (weights, bias) = math.prod(shape), layers[0]
+
+    def normalized(mean_squares: jax.Array) -> Layers:
+        return [(weights * jax.lax.rsqrt(eps + mean_squares)[:, None], bias), *layers[1:]]
+
+    if size <= _SMALL:
+        x = jnp.stack([jnp.broadcast_to(channel, shape) for channel in channels(inputs)])
+        x = x.reshape(-1, size)
+        for w, b in normalized(jnp.mean(x * x, 1))[:-1]:
+            x = jax.nn.relu(w.T @ x + b[:, None])
+        outputs = layers[-1][0].T @ x + layers[-1][1][:, None]
+        return head(list(outputs.reshape(-1, *shape)), inputs), x.mean(1)
+
+    blocks = _Blocks(shape)
+
+    def add_squares(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
+        return total + share * _mean_squares(tuple(channels(block)))
+
+    scaled = normalized(
+        blocks.fold(
+            add_squares, jnp.zeros(len(weights), jnp.result_type(*jax.tree.leaves(inputs))), inputs
+        )
+    )
+
+    def write_block(carry: Any, block: Tree, start: Any, share: float) -> Any:
+        outputs, hidden = _forward(scaled, channels(block))
+        result = jax.lax.dynamic_update_slice_in_dim(
+            carry[0], head(outputs, block), start, blocks.axis
+        )
+        return result, carry[1] + share * hidden.reshape(len(hidden), -1).mean(1)
+
+    dtype = scaled[0][0].dtype
+    return blocks.fold(
+        write_block, (jnp.zeros(shape, dtype), jnp.zeros(len(layers[-1][0]), dtype)), inputs
+    )
+
+
+class _Blocks:
+    """Slices along the outermost axis that is long enough to give blocks of the wanted size."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        wanted = _CPU_BLOCK if devices.on_cpu() else _ACCELERATOR_BLOCK
+        count = math.prod(shape) / wanted
+        long_enough = (
+            axis for axis, length in enumerate(shape) if length >= min(count, max(shape))
+        )
+        self.axis = next(long_enough)
+        self._from_end, self._length = self.axis - len(shape), shape[self.axis]
+        self._step = self._length if count <= 2 else max(int(self._length / count), 1)
+
+    def fold(self, function: Callable[..., Any], carry: Any, inputs: Tree) -> Any:
+        """`carry = function(carry, block, start, its share of the tensor)` for each block."""
+
+        def visit(carry: Any, start: Any, length: int) -> Any:
+            def cut(array: jax.Array) -> jax.Array:
+                if array.shape[self._from_end] == 1:
+                    return array
+                return jax.lax.dynamic_slice_in_dim(
+                    array, start, length, array.ndim + self._from_end
+                )
+
+            return function(carry, jax.tree.map(cut, inputs), start, length / self._length)
+
+        whole, rest = divmod(self._length, self._step)
+        if self._step == self._length:
+            return function(carry, inputs, 0, 1.0)
+        carry = jax.lax.fori_loop(
+            0, whole, lambda i, c: visit(c, i * self._step, self._step), carry
+        )
+        return visit(carry, whole * self._step, rest) if rest else carry
+
+
+def _by_shape(channels: Channels) -> list[list[int]]:
+    """The channels' indices, grouped by shape, the smallest first."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, channel in enumerate(channels):
+        groups.setdefault(channel.shape, []).append(index)
+    return [groups[shape] for shape in sorted(groups, key=math.prod)]
+
+
+@jax.custom_jvp
+def _mean_squares(channels: Channels) -> jax.Array:
+    """One pass for all channels of a shape. Separate sums would each compute and read their own."""
+    groups, means = _by_shape(channels), []
+    for group in groups:
+        members = [channels[index] for index in group]
+        if members[0].size > _SMALL:
+            lanes = members[0].shape[-1] if members[0].ndim > 1 else math.gcd(members[0].size, 64)
+            squares = [jnp.square(member).reshape(-1, lanes) for member in members]
+            zeros = [jnp.zeros((), square.dtype) for square in squares]
+            sums = jax.lax.reduce(squares, zeros, lambda a, b: list(map(operator.add, a, b)), (0,))
+            means.append(jnp.stack(sums).sum(1) / members[0].size)
+        else:
+            means.append(jnp.square(jnp.stack(members)).reshape(len(group), -1).mean(1))
+    order = [index for group in groups for index in group]
+    return jnp.concatenate(means)[jnp.array([order.index(i) for i in range(len(order))])]
+
+
+@_mean_squares.defjvp
+def _mean_squares_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    slopes = [2 * jnp.mean(x * dx) for x, dx in zip(primals[0], tangents[0], strict=True)]
+    return _mean_squares(*primals), jnp.stack(slopes)
+
+
+def _forward(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
+    """The outputs, and the last hidden layer with its units on the leading axis."""
+    (weights, bias), rank = layers[0], channels[0].ndim
+    is_narrow = len(bias) <= _NARROW
+
+    def column(vector: jax.Array) -> jax.Array:
+        return vector.reshape(-1, *[1] * rank)
+
+    def weigh(w: jax.Array, rows: Any) -> jax.Array:
+        if is_narrow and rows[0].size > _SMALL:
+            return functools.reduce(operator.add, (column(w[i]) * x for i, x in enumerate(rows)))
+        x = jnp.stack(rows) if isinstance(rows, list) else rows
+        return (w.T @ x.reshape(len(w), -1)).reshape(-1, *x.shape[1:])
+
+    hidden = column(bias)
+    for group in _by_shape(channels):
+        hidden = hidden + weigh(weights[jnp.array(group)], [channels[index] for index in group])
+    hidden = jax.nn.relu(hidden)
+    for w, b in layers[1:-1]:
+        hidden = jax.nn.relu(weigh(w, hidden) + column(b))
+    w, b = layers[-1]
+    if is_narrow:
+        return [
+            sum((w[i, j] * x for i, x in enumerate(hidden)), b[j]) for j in range(len(b))
+        ], hidden
+    return list(weigh(w, hidden) + column(b)), hidden

@@ -1,0 +1,6 @@
+"""Meta-training."""
+
+from metaopt.outer_train.loop import TrainResult, train
+from metaopt.outer_train.recipe import Recipe
+
+__all__ = ["Recipe", "TrainResult", "train"]

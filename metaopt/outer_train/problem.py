@@ -1,0 +1,120 @@
+"""A recipe turned into objects, and checked, before anything is compiled."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from metaopt import baselines, resolve, specs, trees
+from metaopt.base import LearnedOptimizer, Optimizer
+from metaopt.errors import MetaoptError, unknown
+from metaopt.estimators import Estimator
+from metaopt.inner import Objective
+from metaopt.outer_train.recipe import Recipe
+from metaopt.tasks import TaskFamily
+from metaopt.tasks.checks import check_objective
+from metaopt.trees import Tree
+
+DEFAULT_ARCHITECTURE = "eigen"
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    recipe: Recipe
+    architecture: LearnedOptimizer
+    theta_shapes: Tree
+    first_theta: Tree
+    """None, to draw it from the seed."""
+    families: list[TaskFamily]
+    estimator: Estimator
+    objective: Objective
+    outer_optimizer: Optimizer
+
+    def split(self, theta: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The trainable leaves and the frozen ones, by path."""
+        leaves = trees.by_path(theta)
+        frozen = {k: v for k, v in leaves.items() if any(text in k for text in self.recipe.frozen)}
+        return {k: v for k, v in leaves.items() if k not in frozen}, frozen
+
+    def join(self, trainable: dict[str, Any], frozen: dict[str, Any]) -> Tree:
+        return trees.from_paths(self.theta_shapes, trainable | frozen)
+
+
+def build(source: Any, overrides: dict[str, Any]) -> Problem:
+    """`optimizer`, `estimator` and `tasks` may be objects; the recipe then records their names."""
+    overrides = dict(overrides)
+    if isinstance(overrides.get("tasks"), str | TaskFamily):
+        overrides["tasks"] = [overrides["tasks"]]
+    given = dict(overrides)
+    for key in overrides.keys() & {"optimizer", "estimator", "init_from"}:
+        overrides[key] = _label(overrides[key])
+    if "tasks" in overrides:
+        overrides["tasks"] = [_label(task) for task in overrides["tasks"]]
+    recipe = Recipe.of(source, overrides)
+
+    architecture, first_theta = _start(given.get("optimizer", recipe.optimizer), recipe.init_from)
+    estimator = resolve.estimator(
+        given.get("estimator", recipe.estimator),
+        window=recipe.window,
+        sigma=recipe.sigma,
+        stagger=recipe.min_horizon if recipe.horizon_growth_steps else recipe.max_horizon,
+    )
+    if estimator.whole_episodes:
+        estimator = dataclasses.replace(estimator, window=recipe.max_horizon + 1)
+    problem = Problem(
+        recipe,
+        architecture,
+        jax.eval_shape(lambda: architecture.init(jax.random.key(0))),
+        first_theta,
+        estimator=estimator,
+        outer_optimizer=_outer_optimizer(recipe),
+        objective=Objective(recipe.objective, recipe.split, recipe.metric),
+        families=resolve.task_families(given.get("tasks", recipe.tasks)),
+    )
+    _check_frozen(problem)
+    for family in problem.families:
+        check_objective(family, recipe.split, recipe.metric)
+    return problem
+
+
+def _label(value: Any) -> Any:
+    if isinstance(value, Estimator):
+        return repr(value)
+    if isinstance(value, LearnedOptimizer | TaskFamily):
+        return value.name
+    return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+
+def _start(optimizer: Any, init_from: str | None) -> tuple[LearnedOptimizer, Tree]:
+    architecture = None if optimizer is None else resolve.architecture(optimizer)
+    if init_from is None:
+        return architecture or resolve.architecture(DEFAULT_ARCHITECTURE), None
+    stored = resolve.stored_weights(specs.parse(init_from), architecture)
+    return stored.architecture, stored.theta
+
+
+def _outer_optimizer(recipe: Recipe) -> Optimizer:
+    name, options = specs.parse(recipe.outer_optimizer)
+    rate: Any = recipe.outer_rate
+    if recipe.decay_steps:
+        knots = recipe.decay_steps * np.array([0, 0.03, 1]), rate * np.array([0.05, 1, 0.05])
+        rate = baselines.schedules.PiecewiseLinear(*(tuple(row.tolist()) for row in knots))
+    optimizer = baselines.get(name, **{"learning_rate": rate} | options)
+    if optimizer.needs_num_steps or optimizer.gradients_per_step > 1 or optimizer.averages_params:
+        raise MetaoptError(
+            f"outer_optimizer cannot be {recipe.outer_optimizer}: it must need no horizon (set "
+            "decay_steps for a schedule), no second gradient and no averaging."
+        )
+    return optimizer
+
+
+def _check_frozen(problem: Problem) -> None:
+    paths = list(trees.by_path(problem.theta_shapes))
+    for text in problem.recipe.frozen:
+        if not any(text in path for path in paths):
+            raise unknown("part of theta in frozen:", text, {path.split("/")[0] for path in paths})
+    if not problem.split(problem.theta_shapes)[0]:
+        raise MetaoptError(
+            "There is nothing to meta-train: theta is empty, or all of it is frozen."
+        )

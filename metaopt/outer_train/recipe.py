@@ -1,0 +1,105 @@
+"""The settings of a meta-training run."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+
+from metaopt import resolve
+from metaopt.config import AnyCase, Count, OneOrMany, Positive, Settings, Specs, Whole
+
+# These change how a run is carried out or when it stops, but not what any step computes.
+_FREE_TO_CHANGE = {
+    *("outer_steps", "devices", "steps_per_dispatch", "checkpoint_every", "keep_checkpoints"),
+}
+
+
+class Recipe(Settings):
+    """Everything that decides a meta-training run. Each key is also a flag of `metaopt train`."""
+
+    optimizer: str | None = None
+    """The architecture, as a SPEC. Default: that of init_from, else eigen."""
+    init_from: str | None = None
+    """A weight file, a run's folder or `pretrained` to start from."""
+    frozen: Annotated[tuple[str, ...], OneOrMany] = ()
+    """Parts of theta to keep fixed: every path that contains one of these."""
+    tasks: Specs = ("quick",)
+    """Tasks, suites, data files or my.py:task."""
+    estimator: str = "nres"
+    """The meta-gradient estimator, as a SPEC."""
+    pairs: Count = 8
+    """Antithetic pairs per task family, over all devices."""
+    window: Count = 20
+    """Inner steps per outer step."""
+    sigma: Positive = 0.02
+    """The size of the perturbations of theta."""
+    min_horizon: Count = 100
+    """Episode lengths are log-uniform from this to max_horizon."""
+    max_horizon: Count = 400
+    """The longest episode."""
+    horizon_growth_steps: Whole = 0
+    """The longest episode grows from min_horizon to max_horizon over this many outer steps."""
+    objective: Annotated[Literal["mean", "late", "final"], AnyCase] = "mean"
+    """How an episode's steps are weighted: evenly, by (t/T)^8, or the last alone."""
+    split: Annotated[Literal["train", "valid"], AnyCase] = "train"
+    """The data on which the objective is measured."""
+    metric: str = "loss"
+    """What is minimised. A minus sign maximises, as in -accuracy."""
+    outer_steps: Count = 1000
+    """When to stop. Raising it extends a finished run."""
+    outer_optimizer: str = "adam"
+    """The optimizer of theta, as a SPEC."""
+    outer_rate: Positive = 3e-3
+    """Its learning rate."""
+    decay_steps: Whole = 0
+    """The rate warms up, then falls to a twentieth over this many outer steps; 0 keeps it flat."""
+    balance: bool = True
+    """Divides each family's meta-gradient by its running norm, and clips it at three times that."""
+    precision: Annotated[Literal["highest", "high", "default"], AnyCase] = "highest"
+    """Of matrix products. Lower ones can drown the loss differences that ES reads."""
+    seed: Whole = 0
+    """Decides theta's start and every sample."""
+    validate_every: Whole = 0
+    """Outer steps between benchmarks, of which the best is kept as best.safetensors; 0 for none."""
+    validate_tasks: Specs = ("meta_valid",)
+    """The tasks of that benchmark."""
+    validate_steps: Count = 200
+    """Its step budget."""
+    checkpoint_every: Count = 200
+    """Outer steps between checkpoints."""
+    keep_checkpoints: Annotated[Count, pydantic.Field(ge=2)] = 3
+    """Older checkpoints are removed."""
+    devices: Count | None = None
+    """Default: all of them."""
+    steps_per_dispatch: Count | None = None
+    """Outer steps in one call to the devices. Default: 1 on a CPU, else 10."""
+    license: str | None = None
+    """Recorded in the weight file."""
+
+    @pydantic.field_validator("optimizer", "init_from", "estimator", "outer_optimizer")
+    @classmethod
+    def _one_spelling(cls, spec: str | None) -> str | None:
+        return None if spec is None else resolve.canonical(spec)
+
+    @pydantic.field_validator("tasks", "validate_tasks")
+    @classmethod
+    def _one_spelling_each(cls, listed: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(resolve.canonical, listed))
+
+    @pydantic.model_validator(mode="after")
+    def _horizons_in_order(self) -> Self:
+        if self.min_horizon > self.max_horizon:
+            raise ValueError(
+                f"min_horizon (--min-horizon) is {self.min_horizon}, above max_horizon "
+                f"(--max-horizon), which is {self.max_horizon}."
+            )
+        return self
+
+
+def differences(old: Recipe, new: Recipe) -> list[str]:
+    """The changes that would make `new` another run than `old`."""
+    before, after = old.model_dump(), new.model_dump()
+    return [
+        f"{key}: {before[key]!r} -> {after[key]!r}"
+        for key in before
+        if key not in _FREE_TO_CHANGE and before[key] != after[key]
+    ]
