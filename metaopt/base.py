@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import optax
 
 from metaopt import trees
 from metaopt.errors import MetaoptError, check_positive
+from metaopt.sharding import call_with_automatic_axes, shard_like
 from metaopt.trees import Tree
 
 __all__ = ["LearnedOptimizer", "OptState", "Optimizer"]
@@ -67,7 +69,8 @@ class Optimizer(abc.ABC):
                     f"{self.name} does not support complex parameters. Use SGD, SGDM, Adam or "
                     "AdamW, or store real and imaginary parts as separate arrays."
                 )
-            state = rule.init(widen(params))
+            params = widen(params)
+            state = call_with_automatic_axes(rule.init, params, params)
             return trees.cast_like(state, state)
 
         def update(
@@ -76,8 +79,14 @@ class Optimizer(abc.ABC):
             self._check_extra_arguments(extra)
             if grad_fn := extra.get("grad_fn"):
                 extra["grad_fn"] = lambda wide: widen(grad_fn(narrow(wide, params)))
-            steps, new_state = rule.update(widen(updates), state, widen(params), **extra)
-            return narrow(steps, updates), trees.cast_like(new_state, state)
+            steps, new_state = call_with_automatic_axes(
+                functools.partial(rule.update, **extra),
+                updates,
+                widen(updates),
+                state,
+                widen(params),
+            )
+            return shard_like(narrow(steps, updates), updates), trees.cast_like(new_state, state)
 
         return optax.GradientTransformationExtraArgs(init, update)
 

@@ -1,5 +1,6 @@
 """TensorBoard event files."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -46,7 +47,5 @@ class EventLog:
             ) from error
 
     def close(self) -> None:
-        try:
+        with contextlib.suppress(OSError):  # `_write` has flushed everything, or said why not
             self._writer.close()
-        except OSError:  # `_write` has flushed everything, or has reported why it could not
-            pass

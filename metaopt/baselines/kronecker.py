@@ -172,7 +172,9 @@ class SOAP(_Kronecker):
             return second_moment, block.factors
 
         def first_basis() -> tuple[jax.Array, Any]:
-            return second_moment, tuple(decompose(jnp.linalg.eigh, side)[1][:, ::-1] for side in statistics)
+            return second_moment, tuple(
+                decompose(jnp.linalg.eigh, side)[1][:, ::-1] for side in statistics
+            )
 
         def iterate() -> tuple[jax.Array, Any]:
             moment, bases = second_moment, []

@@ -130,7 +130,7 @@ def search_space(name: str) -> spaces.Space:
 
 
 def scheduled(name: str, num_steps: Scalar, learning_rate: Scalar, **options: Any) -> Optimizer:
-    """The optimizer as a benchmark tries it: unless `options` name a schedule, with its usual one."""
+    """The optimizer as a benchmark tries it: with its usual schedule, or that of `options`."""
     if "schedule" in options:
         return get(name, learning_rate=learning_rate, **options)
     default = modern.ScheduleFreeAdamW if name.startswith("schedule_free") else Baseline

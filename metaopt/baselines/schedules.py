@@ -6,6 +6,7 @@ Steps count from 0. Past the end of the run, every schedule but the cyclic one i
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -146,7 +147,7 @@ class PiecewiseLinear(Schedule):
             check_non_negative("each of times", time)
             check_non_negative("each of lrs", rate)
         known = [time for time in self.times if not isinstance(time, jax.core.Tracer)]
-        if any(later <= earlier for earlier, later in zip(known, known[1:], strict=False)):
+        if any(later <= earlier for earlier, later in itertools.pairwise(known)):
             raise MetaoptError(f"times must be strictly increasing; got {tuple(self.times)}.")
 
     @property

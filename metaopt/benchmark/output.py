@@ -18,7 +18,6 @@ from metaopt import files
 from metaopt.benchmark import results as stored
 from metaopt.benchmark import tables
 from metaopt.benchmark.results import Results
-from metaopt.errors import MetaoptError
 from metaopt.events import EventLog
 
 _MOST_TASK_COLUMNS = 6
@@ -32,7 +31,6 @@ def report(*folders: files.PathLike, out: files.PathLike | None = None) -> Resul
     merged = stored.merge(folders)
     folder = report_folder(folders, out)
     with files.exclusive(folder):
-        check_nothing_lost(folder, {(cell.optimizer, cell.task) for cell in merged.record.cells})
         write(merged, folder)
     return merged
 
@@ -42,20 +40,22 @@ def report_folder(folders: Sequence[files.PathLike], out: files.PathLike | None)
     return Path(out or (folders[0] if is_alone else "runs/report"))
 
 
-def check_nothing_lost(folder: Path, cells: set[tuple[str, str]]) -> None:
-    """Refuses to replace results of which the new ones would leave some out."""
-    if (folder / stored.FILE_NAME).exists():
-        old = Results.read(folder).record.cells
-        if lost := next((c for c in old if c.outcome and (c.optimizer, c.task) not in cells), None):
-            raise MetaoptError(
-                f"{folder} holds results that these would replace, such as {lost.optimizer} on "
-                f"{lost.task}. Choose another --out."
+def _keep_earlier_results(results: Results, folder: Path) -> None:
+    """Copies results aside if the new ones would drop or change any of their measurements."""
+    path = folder / stored.FILE_NAME
+    if path.exists():
+        earlier = Results.read(path).record.cells
+        if any(c.outcome not in (None, results.cell(c.optimizer, c.task).outcome) for c in earlier):
+            content = path.read_bytes()
+            files.write_atomically(
+                folder / f"earlier/results-{zlib.crc32(content):08x}.json", content
             )
 
 
 def write(results: Results, folder: Path) -> None:
     from metaopt.benchmark import html  # matplotlib is slow to import
 
+    _keep_earlier_results(results, folder)
     files.write_atomically(folder / stored.FILE_NAME, results.record.model_dump_json() + "\n")
     files.write_atomically(folder / "results.csv", _csv(results))
     files.write_atomically(folder / "report.html", html.render(results))
@@ -87,7 +87,7 @@ def _as_text(name: str) -> str:
 
 
 def _csv(results: Results) -> str:
-    """A row for each optimizer and task. Scores are means over seeds, and empty after divergence."""
+    """A row for each optimizer and task. Scores are means over seeds, or empty if one diverged."""
     rows: list[dict[str, Any]] = []
     for task in results.record.tasks:
         for optimizer in results.optimizers:

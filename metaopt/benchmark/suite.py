@@ -64,7 +64,7 @@ def run(
             if devices.is_main_process():
                 stack.enter_context(files.exclusive(folder))
             if (folder / FILE_NAME).exists():
-                Results.read(folder)  # refuses to overwrite a foreign or newer file
+                Results.read(folder)  # refuses to replace a foreign or newer file
         total = len(entries) * (len(everyone) + len(references))
         report = stack.enter_context(track("Benchmarking", total, show=progress))
         started = iter(range(total))

@@ -24,7 +24,7 @@ class Hosts:
 def parse(
     command: str, settings: type[Settings], arguments: list[str]
 ) -> tuple[str | None, str, Hosts, dict[str, Any]]:
-    """The settings file, the output folder, the hosts, and the settings that were given, as text."""
+    """The settings file, the output folder, the hosts, and the given settings as text."""
     fields: list[Any] = [
         (
             "file",

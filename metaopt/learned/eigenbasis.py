@@ -1,40 +1,35 @@
 """Gradient statistics of a matrix, kept in the eigenbasis of their own Kronecker factors.
 
 The factors are Shampoo's, and the basis is SOAP's (Vyas et al., 2025). Everything is stored
-rotated, so a step needs one rotation in, one out and two Gram matrices, and the diagonal of each
-covariance tracks its eigenvalues between decompositions.
+rotated, so a step needs one rotation in, one out and two Gram matrices. The row and column sums of
+the second moment are the covariances' diagonals, and track their eigenvalues between refreshes.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from metaopt.base import Scalar
 from metaopt.control import decompose
-
-TINY = 1e-18  # its inverse square, which meta-gradients reach, still fits a float32
 
 
 class Side(NamedTuple):
-    covariance: jax.Array
-    """Only the diagonal, for a side that is not rotated."""
+    covariance: jax.Array | None
     basis: jax.Array | None
+    """Both are None for a side that is not rotated."""
 
     @staticmethod
     def start(size: int, rotated: bool, dtype: Any) -> "Side":
-        if rotated:
-            return Side(jnp.zeros((size, size), dtype), jnp.eye(size, dtype=dtype))
-        return Side(jnp.zeros(size, dtype), None)
+        if not rotated:
+            return Side(None, None)
+        return Side(jnp.zeros((size, size), dtype), jnp.eye(size, dtype=dtype))
 
-    def spectrum(self, damping: Scalar) -> jax.Array:
-        """The eigenvalues, relative to their mean."""
-        values = self.covariance if self.basis is None else jnp.diagonal(self.covariance)
-        return (values + TINY) / (values.mean() + TINY) + damping
-
-    def observe(self, rows: jax.Array, decay: Scalar) -> "Side":
-        sample = jnp.sum(rows**2, 1) if self.basis is None else rows @ rows.T
-        return self._replace(covariance=decay * self.covariance + (1 - decay) * sample)
+    def observe(self, rows: jax.Array, forgetting: jax.Array) -> "Side":
+        if self.covariance is None:
+            return self
+        return Side(self.covariance + forgetting * (rows @ rows.T - self.covariance), self.basis)
 
 
 class Statistics(NamedTuple):
@@ -51,20 +46,21 @@ class Statistics(NamedTuple):
         matrix = matrix if self.left.basis is None else self.left.basis @ matrix
         return matrix if self.right.basis is None else matrix @ self.right.basis.T
 
-    def transposed(self) -> "Statistics":
-        return Statistics(self.momenta.mT, self.second_moment.T, self.right, self.left)
-
     def refreshed(self) -> "Statistics":
         """The same statistics, in the bases that make both covariances diagonal again."""
-        return self._refresh_left().transposed()._refresh_left().transposed()
+        (left, left_turn), (right, right_turn) = _diagonalize(self.left), _diagonalize(self.right)
+        momenta, second_moment = self.momenta, self.second_moment
+        if left_turn is not None:
+            momenta, second_moment = left_turn.T @ momenta, left_turn.T**2 @ second_moment
+        if right_turn is not None:
+            momenta, second_moment = momenta @ right_turn, second_moment @ right_turn**2
+        return Statistics(momenta, second_moment, left, right)
 
-    def _refresh_left(self) -> "Statistics":
-        covariance, basis = self.left
-        if basis is None:
-            return self
-        values, turn = decompose(jnp.linalg.eigh, covariance / (jnp.trace(covariance) + TINY))
-        return self._replace(
-            momenta=turn.T @ self.momenta,
-            second_moment=turn.T**2 @ self.second_moment,
-            left=Side(jnp.diag(jnp.maximum(values, 0) * jnp.trace(covariance)), basis @ turn),
-        )
+
+def _diagonalize(side: Side) -> tuple[Side, jax.Array | None]:
+    if side.covariance is None or side.basis is None:
+        return side, None
+    eigh = functools.partial(jnp.linalg.eigh, symmetrize_input=False)
+    values, turn = decompose(eigh, side.covariance)
+    diagonal = jnp.where(np.eye(len(values), dtype=bool), jnp.maximum(values, 0), 0)
+    return Side(diagonal, side.basis @ turn), turn

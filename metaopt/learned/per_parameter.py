@@ -13,9 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from metaopt import devices
 from metaopt.learned.rule import Layers
+from metaopt.learned.tensors import sum_each
 from metaopt.trees import Tree
 
 Channels = Sequence[jax.Array]
@@ -57,7 +59,7 @@ def apply_mlp(
     blocks = _Blocks(shape)
 
     def add_squares(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
-        return total + share * _mean_squares(tuple(channels(block)))
+        return total + share * _mean_squares(channels(block))
 
     scaled = normalized(
         blocks.fold(
@@ -121,28 +123,12 @@ def _by_shape(channels: Channels) -> list[list[int]]:
     return [groups[shape] for shape in sorted(groups, key=math.prod)]
 
 
-@jax.custom_jvp
 def _mean_squares(channels: Channels) -> jax.Array:
-    """One pass for all channels of a shape. Separate sums would each compute and read their own."""
-    groups, means = _by_shape(channels), []
-    for group in groups:
-        members = [channels[index] for index in group]
-        if members[0].size > _SMALL:
-            lanes = members[0].shape[-1] if members[0].ndim > 1 else math.gcd(members[0].size, 64)
-            squares = [jnp.square(member).reshape(-1, lanes) for member in members]
-            zeros = [jnp.zeros((), square.dtype) for square in squares]
-            sums = jax.lax.reduce(squares, zeros, lambda a, b: list(map(operator.add, a, b)), (0,))
-            means.append(jnp.stack(sums).sum(1) / members[0].size)
-        else:
-            means.append(jnp.square(jnp.stack(members)).reshape(len(group), -1).mean(1))
-    order = [index for group in groups for index in group]
-    return jnp.concatenate(means)[jnp.array([order.index(i) for i in range(len(order))])]
-
-
-@_mean_squares.defjvp
-def _mean_squares_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    slopes = [2 * jnp.mean(x * dx) for x, dx in zip(primals[0], tangents[0], strict=True)]
-    return _mean_squares(*primals), jnp.stack(slopes)
+    groups = _by_shape(channels)
+    means = [
+        sum_each([channels[i] ** 2 for i in group]) / channels[group[0]].size for group in groups
+    ]
+    return jnp.concatenate(means)[np.argsort(np.concatenate(groups))]
 
 
 def _forward(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
@@ -161,7 +147,7 @@ def _forward(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
 
     hidden = column(bias)
     for group in _by_shape(channels):
-        hidden = hidden + weigh(weights[jnp.array(group)], [channels[index] for index in group])
+        hidden = hidden + weigh(weights[np.array(group)], [channels[index] for index in group])
     hidden = jax.nn.relu(hidden)
     for w, b in layers[1:-1]:
         hidden = jax.nn.relu(weigh(w, hidden) + column(b))

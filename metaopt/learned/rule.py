@@ -39,6 +39,7 @@ class Architecture(LearnedOptimizer):
 
     needs_loss: ClassVar[bool] = False
     needs_num_steps: ClassVar[bool] = False
+    pools_vectors: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -81,12 +82,12 @@ class _Learned(Optimizer):
         architecture, theta = self.architecture, self.theta
 
         def init(params: Tree) -> Any:
-            stacks = Stacks(params)
+            stacks = Stacks(params, architecture.pools_vectors)
             state = architecture.start(theta, stacks, stacks.stack(params)) if stacks.count else ()
             return jnp.zeros((), jnp.int32), state
 
         def update(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-            stacks, (iteration, inner) = Stacks(grads), state
+            stacks, (iteration, inner) = Stacks(grads, architecture.pools_vectors), state
             if not stacks.count:
                 return grads, state
             if params is None:

@@ -1,5 +1,7 @@
 """Runs a per-tensor rule over a tree, compiling it once for each shape and not for each tensor."""
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,32 +13,54 @@ from metaopt import trees
 from metaopt.trees import Tree
 
 
-class Stacks:
-    """The leaves of a tree, grouped by shape. A group's arrays share a leading axis."""
+def is_vector(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape[:-1]) == 1
 
-    def __init__(self, tree: Tree) -> None:
-        leaves, self._structure = jax.tree.flatten(tree)
-        self.count = len(leaves)
-        self._paths = [trees.path_name(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+class Stacks:
+    """The leaves of a tree, grouped by shape. A group's arrays share a leading axis.
+
+    With `pool_vectors`, all scalars and vectors form one group, padded with zeros to one length.
+    """
+
+    def __init__(self, tree: Tree, pool_vectors: bool = False) -> None:
+        with_paths, self._structure = jax.tree.flatten_with_path(tree)
+        self.count = len(with_paths)
+        self._paths = [trees.path_name(path) for path, _ in with_paths]
+        self._shapes = [leaf.shape for _, leaf in with_paths]
+        longest = max((math.prod(shape) for shape in self._shapes if is_vector(shape)), default=0)
         self._members: dict[tuple[int, ...], list[int]] = {}
-        for index, leaf in enumerate(leaves):
-            self._members.setdefault(leaf.shape, []).append(index)
+        for index, shape in enumerate(self._shapes):
+            pooled = (longest,) if pool_vectors and is_vector(shape) else shape
+            self._members.setdefault(pooled, []).append(index)
 
     def stack(self, tree: Tree) -> list[jax.Array]:
+        def fit(leaf: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+            return leaf if leaf.shape == shape else jnp.pad(leaf.ravel(), (0, shape[0] - leaf.size))
+
         leaves = self._structure.flatten_up_to(tree)
-        return [jnp.stack([leaves[i] for i in members]) for members in self._members.values()]
+        return [
+            jnp.stack([fit(leaves[i], shape) for i in group])
+            for shape, group in self._members.items()
+        ]
 
     def unstack(self, groups: Sequence[jax.Array]) -> Tree:
+        def cut(leaf: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+            return leaf if leaf.shape == shape else leaf[: math.prod(shape)].reshape(shape)
+
         leaves = {
-            index: leaf
+            index: cut(leaf, self._shapes[index])
             for members, group in zip(self._members.values(), groups, strict=True)
             for index, leaf in zip(members, jnp.unstack(group), strict=True)
         }
         return self._structure.unflatten(leaves[index] for index in range(self.count))
 
-    def flags(self, test: Callable[[str], bool]) -> list[np.ndarray]:
-        """`test` of each tensor's path, in groups."""
-        return [np.array([test(self._paths[i]) for i in group]) for group in self._members.values()]
+    def describe(self, fact: Callable[[str, tuple[int, ...]], Any]) -> list[np.ndarray]:
+        """`fact(path, shape)` of each tensor, in groups."""
+        groups = self._members.values()
+        return [
+            np.float32([fact(self._paths[i], self._shapes[i]) for i in group]) for group in groups
+        ]
 
     def split_rows(self, rows: jax.Array) -> list[jax.Array]:
         """The inverse of concatenating groups that hold one row for each tensor."""
@@ -55,6 +79,23 @@ class Stacks:
 
 def _map_group(function: Callable[..., Any], count: int, arguments: list[Tree]) -> Any:
     if count == 1:
-        result = function(*jax.tree.map(lambda x: x[0], arguments))
-        return jax.tree.map(lambda x: x[None], result)
+        result = function(*jax.tree.map(lambda x: jax.lax.squeeze(x, (0,)), arguments))
+        return jax.tree.map(lambda x: jax.lax.expand_dims(x, (0,)), result)
     return jax.vmap(function)(*arguments)
+
+
+@jax.custom_jvp
+def sum_each(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The sums of arrays of one shape, in one pass: XLA would give each sum a loop of its own."""
+    shape = arrays[0].shape
+    # Sums down the columns vectorise; a sum along one long row does not.
+    lanes = shape[-1] if len(shape) > 1 and shape[-1] > 1 else math.gcd(math.prod(shape), 64)
+    folded = [array.reshape(-1, lanes) for array in arrays]
+    zeros = [jnp.zeros((), array.dtype) for array in arrays]
+    sums = jax.lax.reduce(folded, zeros, lambda a, b: list(map(operator.add, a, b)), (0,))
+    return jnp.stack(sums).sum(1)
+
+
+@sum_each.defjvp
+def _sum_each_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return sum_each(*primals), jnp.stack([tangent.sum() for tangent in tangents[0]])

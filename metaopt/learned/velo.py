@@ -145,7 +145,7 @@ class VeLO(_Steered):
 
 @dataclasses.dataclass(frozen=True)
 class Celo(_Steered):
-    """One MLP, and an LSTM as its scheduler. The first phase of meta-training has no `scheduler`."""
+    """One MLP, and an LSTM as its scheduler. Its first phase of training has no `scheduler`."""
 
     lstm_size: int = 64
     mlps: int = 1

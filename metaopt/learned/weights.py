@@ -118,7 +118,8 @@ def _build(path: Path, header: dict[str, Any], given: Any, options: dict[str, An
     if not header["built_in"]:
         raise MetaoptError(
             f"{path} holds your own architecture, {name}. Supply the class: "
-            f"metaopt.load(path, architecture={name}), or the SPEC {path}:architecture=my.py:{name}."
+            f"metaopt.load(path, architecture={name}), or the SPEC "
+            f"{path}:architecture=my.py:{name}."
         )
     return registry.get(name, **stored | options)
 

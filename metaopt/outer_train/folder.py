@@ -38,7 +38,7 @@ class RunFolder:
             return None
         if changes := differences(Recipe.read(self._recipe_path), recipe):
             raise MetaoptError(
-                f"{self.path} holds a run with another recipe, and only outer_steps may be raised. "
+                f"{self.path} holds a run with another recipe; only outer_steps may change. "
                 f"Choose another --out, or undo: {'; '.join(changes)}."
             )
         checkpoint = checkpoints.restore(self._checkpoints, template)

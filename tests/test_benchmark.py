@@ -1,0 +1,166 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import optax
+import pytest
+from helpers import DATA, ROOT, scalars
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+
+from metaopt import MetaoptError, base, benchmark
+from metaopt.benchmark.runner import Runner
+
+SLOW = "sgd:learning_rate=0.02"
+NASTY = "=<script>$x_$/../a"
+COMMON = {
+    "tasks": f"{DATA}/bowl.py:task",
+    "steps": 20,
+    "seeds": 3,
+    "references": SLOW,
+    "progress": False,
+}
+
+
+class TwoSteps(base.Optimizer):
+    name = NASTY
+
+    def rule(self, num_steps):
+        def update(grad, state, params, grad_fn, **_):
+            return -0.02 * (grad + grad_fn(params - 0.02 * grad)), state
+
+        return optax.GradientTransformationExtraArgs(lambda _: (), update)
+
+
+class Charged(TwoSteps):
+    name, gradients_per_step = "charged", 2
+
+
+class Broken(base.Optimizer):
+    def rule(self, num_steps):
+        raise RuntimeError("no rule today")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    out = tmp_path_factory.mktemp("benchmark")
+    others = ["sgd", "sgd:learning_rate=1e9", f"{SLOW},ema=0.999999,label=ema"]
+    benchmark.run(optimizers=[TwoSteps(), Charged(), Broken(), *others], out=out, **COMMON)
+    return out
+
+
+@pytest.fixture
+def results(folder):
+    return benchmark.Results.read(folder)
+
+
+def test_known_speedups(results):
+    assert results.standing(SLOW).speedup == 1
+    assert results.standing(NASTY).speedup == pytest.approx(2, rel=0.03)
+    assert results.standing("charged").speedup == pytest.approx(1, rel=0.03)
+    assert results.standing("ema").bound == "<"
+
+
+def test_failures_are_counted_and_the_rest_finish(results):
+    diverged, broken = results.standing("sgd:learning_rate=1000000000"), results.standing("Broken")
+    assert (diverged.diverged, diverged.speedup) == (3, pytest.approx(1 / 8))
+    assert (broken.failed_cells, broken.speedup) == (1, pytest.approx(1 / 8))
+    assert [cell.error for cell in results.failures] == ["RuntimeError: no rule today"]
+
+
+def test_tuning_has_its_own_seeds(results):
+    outcome = results.cell("sgd", "bowl.py:task").outcome
+    chosen = min(outcome.trials, key=lambda trial: trial.score or np.inf)
+    assert chosen.tuned == outcome.tuned and len(outcome.trials) >= 7
+    assert chosen.score != pytest.approx(np.mean(outcome.finals("train/loss")[:2]), rel=1e-6)
+    assert results.standing("sgd").speedup > 4
+
+
+def test_outputs_keep_names_as_text(folder):
+    json.loads((folder / "results.json").read_text(), parse_constant=pytest.fail)
+    page = (folder / "report.html").read_text()
+    assert "<script" not in page and "=&lt;script&gt;" in page and 'src="http' not in page
+    assert (
+        next(csv.DictReader((folder / "results.csv").read_text().splitlines()))["optimizer"]
+        == f"'{NASTY}"
+    )
+    runs = [path.parent for path in (folder / "events").rglob("events.*")]
+    assert len(runs) == 6 and {run.parent.parent for run in runs} == {folder / "events"}
+    for run in runs:
+        assert [step for step, _ in scalars(run, "bowl.py:task/valid/loss")] == list(
+            range(0, 21, 2)
+        )
+        content = (
+            EventAccumulator(str(run))
+            .Reload()
+            .PluginTagToContent("hparams")["_hparams_/experiment"]
+        )
+        columns = {
+            info.name for info in HParamsPluginData.FromString(content).experiment.hparam_infos
+        }
+        assert columns == {"optimizer", "task", "learning_rate"}
+
+
+def test_only_new_or_changed_cells_run(folder, tmp_path, monkeypatch):
+    out, trained, train = shutil.copytree(folder, tmp_path / "out"), set(), Runner.train
+    monkeypatch.setattr(
+        Runner,
+        "train",
+        lambda self, *a, **k: trained.add(self._contestant.label) or train(self, *a, **k),
+    )
+    benchmark.run(optimizers=["sgd", "sgd:learning_rate=0.03,label=new"], out=out, **COMMON)
+    assert trained == {"new"}
+    (earlier,) = (out / "earlier").iterdir()
+    assert earlier.read_bytes() == (folder / "results.json").read_bytes()
+    (tmp_path / "bowl.py").write_text((DATA / "bowl.py").read_text().replace("/ 4", "/ 5"))
+    benchmark.run(optimizers=[SLOW], out=out, **COMMON | {"tasks": f"{tmp_path}/bowl.py:task"})
+    assert trained == {"new", SLOW}
+    with pytest.raises(MetaoptError, match="other code or data"):
+        benchmark.report(folder, out, out=tmp_path / "merged")
+
+
+def test_report_merges_and_refuses(folder, results, tmp_path):
+    stored = json.loads((folder / "results.json").read_text())
+    parts = [stored | {"cells": stored["cells"][:2]}, stored | {"cells": stored["cells"][2:]}]
+    parts.append(parts[1] | {"settings": stored["settings"] | {"seed": 1}})
+    paths = [tmp_path / f"{index}.json" for index in range(3)]
+    for path, part in zip(paths, parts, strict=True):
+        path.write_text(json.dumps(part))
+    assert benchmark.report(*paths[:2], out=tmp_path / "merged").ranking() == results.ranking()
+    with pytest.raises(MetaoptError, match=r"not comparable.*seed is 1, not 0"):
+        benchmark.report(paths[0], paths[2], out=tmp_path / "refused")
+
+
+def test_random_search_on_a_validation_metric_at_two_horizons(tmp_path):
+    options = {
+        "search": "random",
+        "trials": 4,
+        "split": "valid",
+        "metric": "-closeness",
+        "horizons": 5,
+    }
+    results = benchmark.run(
+        optimizers=["sgdm", "learnable_sgd"], tune_learned=True, out=tmp_path, **COMMON | options
+    )
+    outcome = results.cell("sgdm", "bowl.py:task (5 steps)").outcome
+    assert outcome.steps == 5 and len({trial.tuned["momentum"] for trial in outcome.trials}) == 4
+    assert all(-1 < trial.score < 0 for trial in outcome.trials)
+    assert results.standing("learnable_sgd").trials == 4
+    assert results.standing("sgdm", variant="5 steps").speedup > 1
+
+
+def test_other_widths(tmp_path):
+    results = benchmark.run(optimizers=SLOW, widths=2, out=tmp_path, **COMMON | {"tasks": "ackley"})
+    assert [(task.variant, task.parameters) for task in results.record.tasks] == [
+        ("", 16),
+        ("2x width", 32),
+    ]
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "baselines").glob("*.toml")), ids=lambda path: path.stem
+)
+def test_committed_results_belong_to_their_files(path):
+    results = benchmark.Results.read(path.with_suffix(""))
+    assert results.settings == benchmark.Settings.read(path) and not results.failures

@@ -1,0 +1,79 @@
+import re
+
+import jax
+import pytest
+from helpers import DATA
+
+import metaopt
+from metaopt import cli
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("trian", "Did you mean train"),
+        ("train --optimizer adafac_mpl", "Did you mean adafac_mlp"),
+        ("train --optimizer mlp:hidden_size=0", "hidden_size must be"),
+        ("train --optimizer mlp:hiden_size=3", "Did you mean hidden_size"),
+        ("train --estimator nrse", "Did you mean nres"),
+        ("train --pairs 0", "--pairs"),
+        ("train --window 2.5", "--window"),
+        ("train --min-horizon 500", "above max_horizon"),
+        ("train --tasks quadratic --devices 99", "--devices is 99"),
+        ("train --tasks quadratic --metric -accuracy", "Unknown metric"),
+        ("train --tasks quadratic --frozen controler", "Did you mean controller"),
+        ("train --tasks mnist_mlp128", "mnist is missing.*Save https://.*METAOPT_DATA"),
+        ("train --processes 2", "together"),
+        ("train absent.toml", "Cannot read"),
+        ("train --init-from absent", "no weight file"),
+        ("benchmark --optimizers adamv", "Did you mean adam"),
+        ("benchmark --optimizers adam:beta1=1", "beta1 must be"),
+        ("benchmark --steps -5", "--steps"),
+        ("benchmark --tasks quadratic quadratic", "given twice"),
+        ("report absent", "Cannot read"),
+        ("import absent.state --arch velo", "Cannot read"),
+    ],
+)
+def test_bad_input_is_one_message_before_any_compiling(
+    command, message, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("METAOPT_DATA", str(tmp_path / "data"))
+    monkeypatch.setattr(jax._src.compiler, "compile_or_get_cached", None)
+    assert cli.main(command.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and not list(tmp_path.iterdir())
+    assert re.search(message, line), line
+
+
+def test_version_list_and_help(capsys):
+    assert cli.main(["--version"]) == cli.main(["list"]) == 0
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["train", "--help"])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == f"metaopt {metaopt.__version__}"
+    assert ["digits_mlp", "2,410", "digits", "quick", "meta_train"] in [
+        line.split() for line in lines
+    ]
+    assert any("--checkpoint-every" in line for line in lines)
+
+
+def test_import_and_never_overwrite_other_weights(tmp_path):
+    def convert(name):
+        return cli.main(
+            ["import", f"{DATA}/reference/{name}.msgpack", "--arch", name, "--out", f"{tmp_path}/w"]
+        )
+
+    assert [convert("mlp"), convert("mlp"), convert("celo2")] == [0, 0, 2]
+    assert metaopt.load(tmp_path / "w").name.startswith("MLP")
+
+
+def test_a_single_host_never_touches_jax_distributed(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **k: calls.append(a))
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    metaopt.devices.connect()
+    assert not calls
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    metaopt.devices.connect()
+    assert calls == [(None, None, None)]

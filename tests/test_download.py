@@ -1,0 +1,94 @@
+"""The downloader and the published formats, against a server on loopback."""
+
+import gzip
+import hashlib
+import http.server
+import io
+import tarfile
+import threading
+
+import numpy as np
+import pytest
+
+from metaopt import MetaoptError
+from metaopt.tasks import download, published
+
+CONTENT = bytes(range(256)) * 400
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """`serve(name, content, sent)` publishes a file, of which the server sends `sent`."""
+    monkeypatch.setenv("METAOPT_DATA", str(tmp_path))
+    monkeypatch.setenv("METAOPT_OFFLINE", "0")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    replies = {}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            length, sent = replies.pop(self.path)
+            self.send_response(200 if sent else 404)
+            self.send_header("Content-Length", str(length))
+            self.end_headers()
+            self.wfile.write(sent)
+
+    def publish(name, content, sent=None):
+        replies[f"/{name}"] = len(content), content if sent is None else sent
+        url = f"http://127.0.0.1:{server.server_port}/{name}"
+        return download.RemoteFile(url, f"sha256:{hashlib.sha256(content).hexdigest()}", "set")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield publish
+        server.shutdown()
+
+
+def test_downloads_once_and_refuses_a_changed_file(serve):
+    remote = serve("a.bin", CONTENT)
+    path = download.locate(remote)
+    assert download.locate(remote).read_bytes() == CONTENT
+    path.write_bytes(b"other data")
+    with pytest.raises(MetaoptError, match="fails its checksum"):
+        download.locate(remote)
+
+
+@pytest.mark.parametrize(
+    ("sent", "message"),
+    [(CONTENT[:999], "cut at 999"), (CONTENT[::-1], "checksum"), (b"", "404")],
+    ids=["cut", "corrupt", "absent"],
+)
+def test_a_bad_reply_leaves_nothing(sent, message, serve, tmp_path):
+    with pytest.raises(MetaoptError, match=f"{message}.*Save http"):
+        download.locate(serve("a.bin", CONTENT, sent))
+    assert not list((tmp_path / "set").iterdir())
+
+
+def test_idx_images_are_resized_by_area(serve):
+    image = np.zeros((28, 28), np.uint8)
+    image[:7, :3] = 255
+    images, labels = (
+        gzip.compress(bytes(16) + image.tobytes() * 20),
+        gzip.compress(bytes(8) + bytes(range(20))),
+    )
+    remotes = [serve(str(index), content) for index, content in enumerate([images, labels] * 2)]
+    data = published.idx_images("set", remotes, side=8).load()
+    assert [arrays["y"].tolist() for arrays in data.values()] == [
+        list(range(18)),
+        [18, 19],
+        list(range(20)),
+    ]
+    expected = np.zeros((8, 8))
+    expected[:2, 0] = 3 / 3.5
+    np.testing.assert_allclose(data["train"]["x"][0, ..., 0], expected, atol=1e-6)
+
+
+def test_cifar_records(serve):
+    archive, record = io.BytesIO(), bytes([7] + [1] * 1024 + [2] * 1024 + [3] * 1024)
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for name in [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]:
+            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}.bin")
+            member.size = 2 * len(record)
+            tar.addfile(member, io.BytesIO(2 * record))
+    data = published.cifar10(serve("c.tar.gz", archive.getvalue())).load()
+    assert [len(arrays["y"]) for arrays in data.values()] == [9, 1, 2]
+    assert (data["train"]["x"] == [1, 2, 3]).all() and (data["train"]["y"] == 7).all()

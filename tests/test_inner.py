@@ -1,0 +1,70 @@
+"""Episodes, on a task whose losses are known."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close
+
+from metaopt import baselines, inner, tasks
+
+
+class Halving(tasks.Task):
+    """SGD at rate 1/2 halves p. Validation adds 1 to the loss."""
+
+    def init(self, key):
+        return jnp.ones(()), None
+
+    def batch(self, data, key, split="train"):
+        return float(split == "valid")
+
+    def loss(self, params, model_state, batch, key, training=True):
+        return params**2 / 2 + batch, (None, {"p": params})
+
+
+def episode(objective, opt_fn=baselines.SGD, rate=0.5):
+    unroll, key = inner.episodes(Halving(), {}, opt_fn, objective, (3, 3)), jax.random.key(0)
+    run = jax.jit(
+        lambda: jax.lax.scan(
+            lambda s, _: unroll.step(rate, s, key), unroll.init(rate, key), length=4
+        )[1]
+    )
+    losses, done, _ = run()
+    assert done.tolist() == [False, False, False, True]
+    return losses
+
+
+T = np.arange(4)
+LOGS = T * np.log(1 / 4)
+
+
+@pytest.mark.parametrize(
+    ("objective", "expected"),
+    [
+        (inner.Objective("mean"), LOGS),
+        (inner.Objective("final"), 3 * LOGS * (T == 3)),
+        (inner.Objective("late"), 9 * (T / 3) ** 8 * LOGS),
+        (inner.Objective("mean", "valid"), (T > 0) * np.log(0.25**T + 2)),
+        (inner.Objective("mean", "train", "-p"), (T > 0) * -(0.5**T)),
+    ],
+)
+def test_objectives(objective, expected):
+    assert_close(episode(objective), expected, 1e-4)
+
+
+def test_averaged_weights_are_the_ones_scored():
+    losses = episode(
+        inner.Objective(), lambda rate: baselines.EMA(baselines.SGD(rate), 0.5), rate=1.0
+    )
+    assert_close(losses, LOGS, 1e-4)
+
+
+def test_a_rising_loss_is_capped_and_then_diverged():
+    assert_close(episode(inner.Objective(), rate=21.0), np.array([0, 3, 3, np.nan]))
+
+
+def test_horizons_are_log_uniform():
+    unroll = inner.episodes(Halving(), {}, baselines.SGD, inner.Objective(), (10, 1000))
+    draw = jax.jit(jax.vmap(lambda key: unroll.init(0.1, key).opt_state.num_steps))
+    horizons = draw(jax.random.split(jax.random.key(0), 4000))
+    assert_close(np.percentile(horizons, [0, 25, 50, 100]), np.array([10, 31.6, 100, 1000]), 0.1)
