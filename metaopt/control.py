@@ -10,13 +10,14 @@ from metaopt.trees import Tree
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flag: jax.Array) -> jax.Array:
+def anywhere(flag: jax.Array) -> jax.Array:
+    """Whether any instance of an enclosing `vmap` has the flag set."""
     return flag.any()
 
 
-@_anywhere.def_vmap
+@anywhere.def_vmap
 def _anywhere_in_batch(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
-    return _anywhere(flag), False
+    return anywhere(flag), False
 
 
 def occasionally(flag: jax.Array, change: Callable[[Tree], Tree], value: Tree) -> Tree:
@@ -26,7 +27,7 @@ def occasionally(flag: jax.Array, change: Callable[[Tree], Tree], value: Tree) -
     asks for it.
     """
     return jax.lax.cond(
-        _anywhere(flag), lambda old: trees.select(flag, change(old), old), lambda old: old, value
+        anywhere(flag), lambda old: trees.select(flag, change(old), old), lambda old: old, value
     )
 
 

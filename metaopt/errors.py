@@ -74,7 +74,7 @@ def check_fraction(name: str, value: Any) -> None:
 
 def check_count(name: str, value: Any, most: int = 2**31 - 1) -> None:
     allowed = f"a whole number from 1 to {most:,}"
-    check_number(name, value, allowed, lambda x: isinstance(x, numbers.Integral) and 1 <= x <= most)
+    check_number(name, value, allowed, lambda x: 1 <= x <= most and isinstance(x, numbers.Integral))
 
 
 def check_flag(name: str, value: Any) -> None:

@@ -95,7 +95,7 @@ def update(name: str, hidden: str) -> dict[str, float]:
     grads = {f"w{i}": jnp.asarray(rng.normal(size=(1024, 1024)), jnp.float32) for i in range(4)}
     step = jax.jit(lambda s, g: opt.update(s, g, loss=1.0, key=KEY), donate_argnums=0)
     state = step(jax.tree.map(jnp.array, opt.init(grads, num_steps=100, key=KEY)), grads)
-    compiled = step.lower(state, grads).compile()
+    compiled: Any = step.lower(state, grads).compile()
     marks = [time.perf_counter()]
     for _ in range(7):
         state = jax.block_until_ready(compiled(state, grads))

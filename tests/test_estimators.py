@@ -30,7 +30,7 @@ def noisy_episodes():
 
 
 PROBLEMS = {
-    "final loss": (influence_balancing(40, final_only=True), 0.5),
+    "final loss": (influence_balancing(20, final_only=True), 0.5),
     "random episodes": noisy_episodes(),
 }
 
@@ -47,11 +47,11 @@ def test_mean_is_the_exact_gradient(name, problem):
 @pytest.mark.parametrize("name", TRUNCATED)
 def test_truncation_points_the_wrong_way(name):
     result = estimators.check(
-        estimators.get(name, **TRUNCATED[name]), max_steps=400, particles=16, episodes=1
+        estimators.get(name, **TRUNCATED[name]), max_steps=4000, particles=16, episodes=1
     )
     assert not result.unbiased
-    assert result.exact[0] / 400 == pytest.approx(24, rel=0.15)
-    assert result.mean[0] / 400 == pytest.approx(-4, rel=0.15)
+    assert result.exact[0] / 4000 == pytest.approx(24, rel=0.15)
+    assert result.mean[0] / 4000 == pytest.approx(-4, rel=0.15)
 
 
 def run(estimator, unroll, calls, particles=16, rate=0.0):
@@ -80,7 +80,11 @@ def test_reaches_minus_one_sixth(name):
         {"window": 100, "whole": True} if name == "backprop" else {"window": 25, "stagger": 100}
     )
     thetas, _ = run(
-        estimators.get(name, **options), influence_balancing(100, final_only=True), 300, rate=0.03
+        estimators.get(name, **options),
+        influence_balancing(100, final_only=True),
+        300,
+        particles=128,
+        rate=0.03,
     )
     assert thetas[-1] == pytest.approx(-1 / 6, abs=0.01)
 

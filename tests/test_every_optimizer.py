@@ -61,8 +61,10 @@ def test_in_a_users_pmap_with_zero_gradients_and_past_the_horizon(name):
     grads = jax.tree.map(lambda p: np.stack([0 * p, p, p]), jax.device_get(params))
 
     def run(grad):
-        start = optimizer.init(params, num_steps=6)
-        return jax.lax.scan(lambda s, _: (step(optimizer, s, grad), None), start, length=24)[0]
+        def train(state, _):
+            return step(optimizer, state, jax.tree.map(jnp.multiply, grad, state.params)), None
+
+        return jax.lax.scan(train, optimizer.init(params, num_steps=6), length=24)[0]
 
     state = jax.device_get(jax.pmap(run)(grads))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
@@ -90,8 +92,8 @@ def test_converges_with_rates_traced_under_vmap(name):
 
     space = baselines.search_space(name)["learning_rate"]
     with jax.numpy_rank_promotion("raise"):
-        losses = jax.jit(jax.vmap(final_loss))(np.float32([0, space.at(0.5), space.at(0.8)]))
-    assert losses[0] == pytest.approx(loss(start), rel=1e-4)
+        losses = jax.jit(jax.vmap(final_loss))(np.float32([0, space.at(0.5), space.at(0.9)]))
+    assert float(losses[0]) == pytest.approx(float(loss(start)), rel=1e-4)
     assert min(losses[1:]) < 0.05 * losses[0]
 
 

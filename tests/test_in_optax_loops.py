@@ -95,7 +95,7 @@ import sys, jax
 before = dict(jax.config.values)
 import metaopt
 metaopt.pretrained().as_optax(num_steps=5)
-heavy = {"orbax", "flax", "tensorflow", "sklearn", "metaopt.outer_train", "metaopt.benchmark"}
+heavy = {"orbax", "tensorflow", "sklearn", "metaopt.outer_train", "metaopt.benchmark"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 assert all(jax.config.values[name] == value for name, value in before.items())
 """

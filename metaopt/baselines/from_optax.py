@@ -13,7 +13,7 @@ from metaopt.baselines.baseline import check_setting
 from metaopt.errors import MetaoptError, construct
 from metaopt.trees import Tree
 
-_NOT_OPTIMIZERS = ("scale_by_learning_rate", "schedule_free")
+_LEFT_OUT = ("schedule_free", "optimistic_adam")  # a wrapper, and a deprecated name
 _NEED_LOSS = ("polyak_sgd", "momo", "momo_adam")
 _UNSUPPORTED = {"dpsgd": "a gradient per example", "sophia": "Hessian-vector products"}
 # A line search would evaluate the loss many times a step, at no charge.
@@ -44,8 +44,8 @@ def factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
         for name, function in vars(module).items()
         if inspect.isfunction(function)
         and (name in _NEED_LOSS or "learning_rate" in inspect.signature(function).parameters)
-        and name not in _NOT_OPTIMIZERS
-        and not name.startswith("scale_by")
+        and name not in _LEFT_OUT
+        and not name.startswith(("scale_by", "_"))
     }
 
 

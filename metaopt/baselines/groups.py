@@ -119,7 +119,7 @@ def _part(tree: Tree, labels: list[int], label: int) -> Tree:
     if tree is None:
         return None
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(
+    return jax.tree.unflatten(structure, 
         x if own == label else None for x, own in zip(leaves, labels, strict=True)
     )
 
@@ -127,7 +127,7 @@ def _part(tree: Tree, labels: list[int], label: int) -> Tree:
 def _merge(tree: Tree, part: Tree, labels: list[int], label: int) -> Tree:
     leaves, structure = jax.tree.flatten(tree)
     new = iter(jax.tree.leaves(part))
-    return structure.unflatten(
+    return jax.tree.unflatten(structure, 
         next(new) if own == label else x for x, own in zip(leaves, labels, strict=True)
     )
 

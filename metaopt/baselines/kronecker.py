@@ -107,7 +107,7 @@ class _Kronecker(Baseline):
                 step, block = jax.vmap(self._step, (0, 0, None))(cut, block, count)
                 steps.append(_from_blocks(step, grad.shape, self.block_size))
                 blocks.append(block)
-            return structure.unflatten(steps), (count, blocks)
+            return jax.tree.unflatten(structure, steps), (count, blocks)
 
         rules = {
             "matrix": optax.GradientTransformation(init, update),

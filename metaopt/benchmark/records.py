@@ -95,7 +95,7 @@ class Record(pydantic.BaseModel):
         for cell in self.cells:
             for outcome in filter(None, [cell.outcome, *cell.other_budgets]):
                 shape = self.settings.seeds, len(outcome.curve_steps)
-                shapes = {np.shape(rows) for rows in outcome.curves.values()}
+                shapes = {np.array(rows, float).shape for rows in outcome.curves.values()}
                 if shapes != {shape} or 0 in shape or not needed <= outcome.curves.keys():
                     raise ValueError(
                         f"the curves of {cell.optimizer} on {cell.task} are incomplete"

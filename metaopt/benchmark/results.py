@@ -199,8 +199,8 @@ def merge(paths: Sequence[files.PathLike]) -> Results:
 
 def _same_runs(one: Cell, other: Cell, record: Record) -> bool:
     assert one.outcome is not None and other.outcome is not None
-    scores = (cell.scores(record.settings) for cell in (one.outcome, other.outcome))
-    return one.name == other.name and np.allclose(*scores, rtol=1e-2)
+    ours, theirs = (outcome.scores(record.settings) for outcome in (one.outcome, other.outcome))
+    return one.name == other.name and np.allclose(ours, theirs, rtol=1e-2)
 
 
 def _combined(known: Cell, new: Cell) -> Cell:

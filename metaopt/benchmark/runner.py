@@ -123,7 +123,7 @@ class Runner:
 
     def _start(self, common: Any, run: Any) -> OptState:
         (theta, horizon), (tuned, weights) = common, run
-        return self._contestant.build(theta, tuned, horizon).init(*weights, num_steps=horizon)
+        return self._contestant.build(theta, tuned, horizon).init(weights[0], weights[1], horizon)
 
     def _advance(self, common: Any, run: Any) -> tuple[Any, tuple[Tree, Tree]]:
         (theta, data, base_seed, start, stop), (tuned, seed, state) = common, run
@@ -145,7 +145,7 @@ class Runner:
     def fingerprint(self) -> str:
         def one_update(theta: Tree, tuned: Tree, weights: Tree, horizon: Any, key: Any) -> Any:
             optimizer = self._contestant.build(theta, tuned, horizon)
-            state = optimizer.init(*weights, num_steps=horizon)
+            state = optimizer.init(weights[0], weights[1], horizon)
             state = optimizer.update(
                 state, weights[0], jnp.float32(horizon), key=key, grad_fn=lambda p: p
             )
@@ -170,14 +170,16 @@ class Runner:
 
     def _begin(self, runs: Sequence[Run], horizon: int) -> Any:
         arena = self._arena
-        tuned = {name: np.float32([run.tuned[name] for run in runs]) for name in self._example}
-        tuned, seeds = arena.mesh.shard((tuned, np.int32([run.seed for run in runs])))
+        tuned = {
+            name: np.array([run.tuned[name] for run in runs], np.float32) for name in self._example
+        }
+        tuned, seeds = arena.mesh.shard((tuned, np.array([run.seed for run in runs], np.int32)))
         weights = arena.init(np.int32(arena.settings.seed), seeds)
         common = self._contestant.theta, np.int32(horizon)
         return tuned, seeds, self._start_all(common, (tuned, weights))
 
     def _common(self, start: int, stop: int) -> Any:
-        numbers = np.int32([self._arena.settings.seed, start, stop])
+        numbers = np.array([self._arena.settings.seed, start, stop], np.int32)
         return self._contestant.theta, self._arena.data_at(start), *numbers
 
     def train(self, runs: Sequence[Run], horizon: int, curves: bool = False) -> list[Scores]:
@@ -201,7 +203,9 @@ class Runner:
             count = settings.eval_batches if stop == horizon else -(-settings.eval_batches // 4)
             for index, split in enumerate(arena.family.splits):
                 if stop in points and (curves or split == settings.split):
-                    scores = arena.evaluate((arena.batches, *np.int32([index, count])), weights)
+                    scores = arena.evaluate(
+                        (arena.batches, *np.array([index, count], np.int32)), weights
+                    )
                     for name, values in scores.items():
                         columns.setdefault(f"{split}/{name}", []).append(values)
         table = {name: np.stack(values, 1) for name, values in arena.mesh.gather(columns).items()}
@@ -224,11 +228,12 @@ class Runner:
             advance, data = self._single_run[0], jax.device_put(self._single_run[1])
             carry = jax.tree.map(lambda leaf: leaf[0], self._arena.mesh.gather(carry))
         # Whole tens of steps, since some rules do extra work at every tenth; the first ten warm up.
-        done, length, timings = 0, 10, []
+        done, length = 0, 10
+        timings: list[float] = []
         while len(timings) < _TIMINGS:
             began = time.perf_counter()
             carry, _ = jax.block_until_ready(
-                advance((*data[:3], *np.int32([done, done + length])), carry)
+                advance((*data[:3], *np.array([done, done + length], np.int32)), carry)
             )
             seconds = time.perf_counter() - began
             is_short = seconds < _TIMING_SECONDS / _TIMINGS and length < horizon

@@ -55,8 +55,8 @@ def run(
     sources = {
         key: given.get(key, getattr(settings, key)) for key in ("optimizers", "references", "tasks")
     }
-    everyone, references = _contestants(sources["optimizers"], sources["references"], settings)
     entries = _entries(sources["tasks"], settings)
+    everyone, references = _contestants(sources["optimizers"], sources["references"], settings)
     mesh, folder = devices.Mesh(settings.devices), Path(out).expanduser()
 
     with contextlib.ExitStack() as stack:

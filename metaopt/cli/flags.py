@@ -8,6 +8,8 @@ import tyro
 
 from metaopt.config import Settings
 
+_OPTIONAL_POSITIONAL: Any = Annotated[str | None, tyro.conf.Positional]
+
 
 @dataclasses.dataclass
 class Hosts:
@@ -28,7 +30,7 @@ def parse(
     fields: list[Any] = [
         (
             "file",
-            _flag(tyro.conf.Positional[str | None], "FILE.toml", "Flags override it.", ""),
+            _flag(_OPTIONAL_POSITIONAL, "FILE.toml", "Flags override it.", ""),
             None,
         ),
         ("out", _flag(str, "DIR", "The output folder.", f"runs/{command}"), f"runs/{command}"),

@@ -46,7 +46,7 @@ class Estimator(abc.ABC):
     stagger: int = 0
     """A particle's first episode is cut at a random step up to this one, so phases spread out."""
     penalty: float = 3.0
-    """What a diverged step costs, over its partner's loss."""
+    """What a side that diverged is charged for each step of the window, over its partner's loss."""
 
     runs_per_particle = 2
 

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from metaopt import trees
+from metaopt import devices, trees
+from metaopt.control import anywhere
 from metaopt.errors import check_flag, check_positive
 from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state
 from metaopt.trees import Tree
@@ -25,7 +26,6 @@ class Pair(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    difference: jax.Array
     loss: jax.Array
     steps: jax.Array
     done: jax.Array
@@ -62,52 +62,38 @@ class _Antithetic(Estimator):
         fresh = self.sigma * jax.random.normal(noise_key, flat.shape, flat.dtype)
         noise, weight = self._noise(fresh, particle)
         thetas = jax.vmap(unravel)(jnp.stack([flat + noise, flat - noise]))
-        # Restarts happen between windows: inside the loop, vmap would run `init` at every step.
-        sides = jax.lax.cond(
-            particle.clock.restart,
-            lambda: jax.vmap(unroll.init, (0, None))(thetas, init_key),
-            lambda: particle.sides,
-        )
-        sides, tally = self._run(unroll, thetas, sides, run_key)
-        diverged = tally.diverged.any()
-        ended = tally.done | diverged
-        gradient = unravel(weight * (self._signal(tally.difference) / (2 * self.sigma**2)))
-        pair = Pair(self._carry_over(sides), weight, particle.clock.tick(self.window, ended))
-        return pair, Estimate(gradient, tally.loss, tally.steps, ended, diverged)
 
-    def _run(
-        self, unroll: Unroll, thetas: Tree, sides: Tree, key: jax.Array
-    ) -> tuple[Tree, _Tally]:
+        def run_side(theta: Tree, state: Tree) -> tuple[Tree, _Tally]:
+            # Restarts happen between windows: inside the loop, vmap would run `init` at every step.
+            restart = particle.clock.restart
+            state = jax.lax.cond(restart, lambda: unroll.init(theta, init_key), lambda: state)
+            return self._run(unroll, theta, state, run_key)
+
+        sides, tally = devices.map_instances(run_side, thetas, particle.sides)
+        steps, diverged = tally.steps.max(), tally.diverged.any()
+        sound = jnp.where(tally.diverged, 0.0, tally.loss)
+        losses = jnp.where(tally.diverged, sound[::-1] + self.penalty * steps, sound)
+        gradient = unravel(weight * (self._signal(losses[0] - losses[1]) / (2 * self.sigma**2)))
+        ended = tally.done.any() | diverged
+        pair = Pair(self._carry_over(sides), weight, particle.clock.tick(self.window, ended))
+        return pair, Estimate(gradient, losses.mean(), steps, ended, diverged)
+
+    def _run(self, unroll: Unroll, theta: Tree, state: Tree, key: jax.Array) -> tuple[Tree, _Tally]:
         def unfinished(carry: tuple[jax.Array, Tree, _Tally]) -> jax.Array:
             index, _, tally = carry
-            if self.whole_episodes:
-                return ~tally.done & ~tally.diverged.all()
-            return index < self.window
+            is_live = anywhere(~tally.done & ~tally.diverged)
+            return is_live if self.whole_episodes else is_live & (index < self.window)
 
         def advance(carry: tuple[jax.Array, Tree, _Tally]) -> tuple[jax.Array, Tree, _Tally]:
-            index, sides, tally = carry
-            step_key = jax.random.fold_in(key, index)
-            sides, (losses, done, _) = jax.vmap(unroll.step, (0, 0, None))(thetas, sides, step_key)
-            diverged = tally.diverged | ~jnp.isfinite(losses)
-            sound = jnp.where(diverged, 0.0, losses)
-            losses = jnp.where(diverged, sound[::-1] + self.penalty, sound)
-            counted = _Tally(
-                tally.difference + (losses[0] - losses[1]),
-                tally.loss + losses.mean(),
-                tally.steps + 1,
-                done.any(),
-                diverged,
-            )
-            # The rest of a window in which the episode ended counts for nothing.
-            return (
-                index + 1,
-                sides,
-                trees.select(tally.done, tally, trees.cast_like(counted, tally)),
-            )
+            index, state, tally = carry
+            state, (loss, done, _) = unroll.step(theta, state, jax.random.fold_in(key, index))
+            counted = _Tally(tally.loss + loss, tally.steps + 1, done, ~jnp.isfinite(loss))
+            # Under vmap the loop goes on for the others, and those steps count for nothing.
+            is_over = tally.done | tally.diverged
+            return index + 1, state, trees.select(is_over, tally, trees.cast_like(counted, tally))
 
-        zero, no = jnp.zeros(()), jnp.array(False)
-        start = _Tally(zero, zero, jnp.int32(0), no, jnp.stack([no, no]))
-        return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), sides, start))[1:]
+        start = _Tally(jnp.zeros(()), jnp.int32(0), jnp.array(False), jnp.array(False))
+        return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state, start))[1:]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,8 +44,7 @@ class Celo2(Architecture):
                     b * old + (1 - b) * x
                     for b, old, x in zip(_BETAS, moments, (grad, grad**2), strict=True)
                 )
-                m_scale, v_scale = (1 - beta ** (inputs.iteration + 1) for beta in _BETAS)
-                adam = m / m_scale * jax.lax.rsqrt(v / v_scale + 1e-8)
+                adam = m * jax.lax.rsqrt(v + 1e-8)  # as published, without bias correction
                 return self.learning_rate * self.vector_factor * adam, jnp.stack([m, v])
             moments = moments.updated(grad, Decays(second_moment=_BETAS[1]))
             direction = self._direction(mlp_layers(theta), AdafactorInputs.of(param, grad, moments))

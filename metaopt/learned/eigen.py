@@ -14,6 +14,7 @@ optimizer.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar, NamedTuple
 
@@ -131,8 +132,10 @@ class Eigen(Architecture):
         hidden = jnp.tanh(hk.Linear(self.hidden_size, name="hidden")(signals))
         rate = hk.Linear(1, w_init=jnp.zeros, name="rate")(jnp.concatenate([signals, hidden], 1))
         shaping = hk.Linear(len(_SHAPING_START), w_init=jnp.zeros, name="shaping")
-        shift = np.float32(_SHAPING_REACH) * jnp.tanh(shaping(signals[:, :_SHAPING_SIGNALS]))
-        return rate[:, 0], np.float32(_SHAPING_START) + shift
+        shift = np.array(_SHAPING_REACH, np.float32) * jnp.tanh(
+            shaping(signals[:, :_SHAPING_SIGNALS])
+        )
+        return rate[:, 0], np.array(_SHAPING_START, np.float32) + shift
 
     def init(self, key: jax.Array) -> Tree:
         return {
@@ -152,16 +155,16 @@ class Eigen(Architecture):
 
     def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
         stacks, count, horizon = inputs.stacks, inputs.iteration + 1, inputs.num_steps
-        highest = np.float32([0.99] * 3 + [np.inf] * 5)
+        highest = np.array([0.99] * 3 + [np.inf] * 5, np.float32)
         constants = _Constants(
-            *jnp.minimum(np.float32(_Constants()) * jnp.exp(theta["constants"]), highest)
+            *jnp.minimum(np.array(_Constants(), np.float32) * jnp.exp(theta["constants"]), highest)
         )
         # Past the end of the run, the last step's rate holds.
         progress = jnp.minimum(inputs.iteration, horizon - 1) / horizon
         filled = _Constants(*_filled(jnp.stack(constants[:3]), count))
 
         statistics, observed, sums = stacks.map(
-            lambda *tensor: _observe(*tensor, constants, filled),
+            functools.partial(_observe, constants=constants, filled=filled),
             inputs.params,
             inputs.grads,
             state[0],
@@ -172,8 +175,8 @@ class Eigen(Architecture):
             means, state[1], rows, columns, constants, filled, count
         )
         time = [2 * progress - 1, jnp.tanh(jnp.log(horizon / _TYPICAL_HORIZON) / 2)]
-        signals = jnp.stack(jnp.broadcast_arrays(*time, *signals), 1)
-        log_rates, shapings = apply_network(self._controller, theta["controller"], signals)
+        table = jnp.stack(jnp.broadcast_arrays(*time, *signals), 1)
+        log_rates, shapings = apply_network(self._controller, theta["controller"], table)
         schedule = (1 - progress) ** constants.decay_power * -jnp.expm1(
             -count / constants.warmup_steps
         )

@@ -8,8 +8,8 @@ import numpy as np
 
 from metaopt.learned.per_parameter import Channels
 
-TIMESCALES = np.float32([1, 3, 10, 30, 100, 300, 1000, 3000, 10000, 30000, 100000])
-THREE_DECAYS = np.float32([0.9, 0.99, 0.999])
+TIMESCALES = np.array([1, 3, 10, 30, 100, 300, 1000, 3000, 10000, 30000, 100000], np.float32)
+THREE_DECAYS = np.array([0.9, 0.99, 0.999], np.float32)
 GRADIENT_LIMIT = 1000.0
 
 
@@ -37,7 +37,7 @@ def zeros(count: int, like: jax.Array) -> jax.Array:
 
 class Decays(NamedTuple):
     momenta: Any = THREE_DECAYS
-    second_moment: Any = np.float32([0.999])
+    second_moment: Any = np.array([0.999], np.float32)
     factored: Any = THREE_DECAYS
 
 
@@ -67,7 +67,7 @@ class Moments(NamedTuple):
             average(self.momenta, grad, decays.momenta),
             average(self.second_moment, grad * grad, decays.second_moment),
             average(self.rows, rows, decays.factored),
-            None if columns is None else average(self.columns, columns, decays.factored),
+            None if self.columns is None else average(self.columns, columns, decays.factored),
         )
 
 

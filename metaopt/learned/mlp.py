@@ -12,7 +12,7 @@ from metaopt.learned.rule import Architecture, Groups, Inputs, init_mlp, mlp_lay
 from metaopt.learned.tensors import Stacks
 from metaopt.trees import Tree
 
-_DECAYS = np.float32([0.1, 0.5, 0.9, 0.99, 0.999, 0.9999])
+_DECAYS = np.array([0.1, 0.5, 0.9, 0.99, 0.999, 0.9999], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

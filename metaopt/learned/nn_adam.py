@@ -14,9 +14,9 @@ from metaopt.learned.tensors import Stacks
 from metaopt.trees import Tree
 
 # Logs of the rate, 1 - beta1, 1 - beta2 and epsilon. Theta and the state hold a tenth of each.
-_START = np.log(np.float32([1e-4, 0.1, 0.001, 1e-8]))
-_LOWEST = np.float32([np.log(1e-8), -10, -10, np.log(1e-11)])
-_HIGHEST = np.float32([np.log(1e3), 0, 0, np.log(1e4)])
+_START = np.log(np.array([1e-4, 0.1, 0.001, 1e-8], np.float32))
+_LOWEST = np.array([np.log(1e-8), -10, -10, np.log(1e-11)], np.float32)
+_HIGHEST = np.array([np.log(1e3), 0, 0, np.log(1e4)], np.float32)
 
 
 def _log(x: jax.Array) -> jax.Array:
@@ -31,7 +31,7 @@ def _adam(param: jax.Array, grad: jax.Array, moments: jax.Array, controls: jax.A
     v = (1 - forget2) * moments[1] + forget2 * grad * grad
     step = rate * (1 + eps) * m / (eps + jnp.sqrt(v + 1e-10))
     shown = 0.2 * jnp.clip(controls, -5, 5)
-    statistics = [
+    statistics: list[Any] = [
         *(shown[1], shown[2], shown[3]),
         *(1.0 if param.ndim == rank else -1.0 for rank in (1, 0)),
         shown[0],

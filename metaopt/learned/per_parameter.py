@@ -1,13 +1,10 @@
 """Applies a small MLP to every entry of a tensor, fast and in little memory.
 
 Each input channel is divided by its RMS over the tensor. That factor is folded into the first
-layer's weights, and a channel that is constant along an axis is weighted before it is broadcast.
-A large tensor is read twice, in blocks: once for the RMS values and once for the MLP.
+layer's weights. A large tensor is read twice, in blocks: once for the RMS values and once for the MLP.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,15 +45,11 @@ def apply_mlp(
     def normalized(mean_squares: jax.Array) -> Layers:
         return [(weights * jax.lax.rsqrt(eps + mean_squares)[:, None], bias), *layers[1:]]
 
-    if size <= _SMALL:
-        x = jnp.stack([jnp.broadcast_to(channel, shape) for channel in channels(inputs)])
-        x = x.reshape(-1, size)
-        for w, b in normalized(jnp.mean(x * x, 1))[:-1]:
-            x = jax.nn.relu(w.T @ x + b[:, None])
-        outputs = layers[-1][0].T @ x + layers[-1][1][:, None]
-        return head(list(outputs.reshape(-1, *shape)), inputs), x.mean(1)
-
-    blocks = _Blocks(shape)
+    blocks, is_narrow = _Blocks(shape), len(bias) <= _NARROW and size > _SMALL
+    if blocks.is_whole and not is_narrow:
+        matrix = _as_matrix(channels(inputs))
+        outputs, hidden = _by_products(normalized(jnp.mean(matrix**2, 1)), matrix, shape)
+        return head(outputs, inputs), hidden
 
     def add_squares(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
         return total + share * _mean_squares(channels(block))
@@ -68,11 +61,14 @@ def apply_mlp(
     )
 
     def write_block(carry: Any, block: Tree, start: Any, share: float) -> Any:
-        outputs, hidden = _forward(scaled, channels(block))
+        x = channels(block)
+        outputs, hidden = (
+            _by_sums(scaled, x) if is_narrow else _by_products(scaled, _as_matrix(x), x[0].shape)
+        )
         result = jax.lax.dynamic_update_slice_in_dim(
             carry[0], head(outputs, block), start, blocks.axis
         )
-        return result, carry[1] + share * hidden.reshape(len(hidden), -1).mean(1)
+        return result, carry[1] + share * hidden
 
     dtype = scaled[0][0].dtype
     return blocks.fold(
@@ -85,13 +81,15 @@ class _Blocks:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         wanted = _CPU_BLOCK if devices.on_cpu() else _ACCELERATOR_BLOCK
+        shape = shape or (1,)
         count = math.prod(shape) / wanted
         long_enough = (
             axis for axis, length in enumerate(shape) if length >= min(count, max(shape))
         )
         self.axis = next(long_enough)
         self._from_end, self._length = self.axis - len(shape), shape[self.axis]
-        self._step = self._length if count <= 2 else max(int(self._length / count), 1)
+        self.is_whole = count <= 2
+        self._step = max(int(self._length / count), 1)
 
     def fold(self, function: Callable[..., Any], carry: Any, inputs: Tree) -> Any:
         """`carry = function(carry, block, start, its share of the tensor)` for each block."""
@@ -106,9 +104,9 @@ class _Blocks:
 
             return function(carry, jax.tree.map(cut, inputs), start, length / self._length)
 
-        whole, rest = divmod(self._length, self._step)
-        if self._step == self._length:
+        if self.is_whole:
             return function(carry, inputs, 0, 1.0)
+        whole, rest = divmod(self._length, self._step)
         carry = jax.lax.fori_loop(
             0, whole, lambda i, c: visit(c, i * self._step, self._step), carry
         )
@@ -131,29 +129,33 @@ def _mean_squares(channels: Channels) -> jax.Array:
     return jnp.concatenate(means)[np.argsort(np.concatenate(groups))]
 
 
-def _forward(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
-    """The outputs, and the last hidden layer with its units on the leading axis."""
-    (weights, bias), rank = layers[0], channels[0].ndim
-    is_narrow = len(bias) <= _NARROW
+def _as_matrix(channels: Channels) -> jax.Array:
+    return jnp.stack([channel.ravel() for channel in jnp.broadcast_arrays(*channels)])
 
-    def column(vector: jax.Array) -> jax.Array:
-        return vector.reshape(-1, *[1] * rank)
 
-    def weigh(w: jax.Array, rows: Any) -> jax.Array:
-        if is_narrow and rows[0].size > _SMALL:
-            return functools.reduce(operator.add, (column(w[i]) * x for i, x in enumerate(rows)))
-        x = jnp.stack(rows) if isinstance(rows, list) else rows
-        return (w.T @ x.reshape(len(w), -1)).reshape(-1, *x.shape[1:])
-
-    hidden = column(bias)
-    for group in _by_shape(channels):
-        hidden = hidden + weigh(weights[np.array(group)], [channels[index] for index in group])
-    hidden = jax.nn.relu(hidden)
-    for w, b in layers[1:-1]:
-        hidden = jax.nn.relu(weigh(w, hidden) + column(b))
+def _by_products(
+    layers: Layers, x: jax.Array, shape: tuple[int, ...]
+) -> tuple[Channels, jax.Array]:
+    """The outputs, and the mean of the last hidden layer."""
+    for w, b in layers[:-1]:
+        x = jax.nn.relu(_product(w, x) + b[:, None])
     w, b = layers[-1]
-    if is_narrow:
-        return [
-            sum((w[i, j] * x for i, x in enumerate(hidden)), b[j]) for j in range(len(b))
-        ], hidden
-    return list(weigh(w, hidden) + column(b)), hidden
+    return list((_product(w, x) + b[:, None]).reshape(-1, *shape)), x.mean(1)
+
+
+def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
+    """As `_by_products`. Small channels come first, so they are summed before they are broadcast."""
+    order = [index for group in _by_shape(channels) for index in group]
+    terms = [(index, channels[index]) for index in order]
+    for w, b in layers[:-1]:
+        w, b = (jnp.expand_dims(x, range(-channels[0].ndim, 0)) for x in (w, b))
+        hidden = jax.nn.relu(sum((w[index] * x for index, x in terms), b))
+        terms = list(enumerate(hidden))
+    w, b = layers[-1]
+    outputs = [sum((w[index, out] * x for index, x in terms), b[out]) for out in range(len(b))]
+    return outputs, hidden.reshape(len(hidden), -1).mean(1)
+
+
+def _product(w: jax.Array, x: jax.Array) -> jax.Array:
+    """w' x. XLA would fold the transpose into the product, which rules out its fastest kernels."""
+    return jax.lax.optimization_barrier(w.T) @ x

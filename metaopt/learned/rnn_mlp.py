@@ -16,7 +16,7 @@ from metaopt.learned.rule import Architecture, Groups, Inputs, init_mlp, mlp_lay
 from metaopt.learned.tensors import Stacks
 from metaopt.trees import Tree
 
-_DECAYS = np.float32([0.5, 0.9, 0.99, 0.999, 0.9999])
+_DECAYS = np.array([0.5, 0.9, 0.99, 0.999, 0.9999], np.float32)
 _LOSS_DECAY = 0.9
 _CLIP_DECAY = 0.99
 _CLIP_FACTOR = 10.0
@@ -41,7 +41,7 @@ def _norm(x: jax.Array) -> jax.Array:
 def _statistics(param: jax.Array, grad: jax.Array, m: jax.Array, v: jax.Array) -> Any:
     """Those that come before the loss features in the LSTM's input, and those that come after."""
     lengths = [*param.shape, 1, 1, 1, 1][:4]
-    first = [
+    first: list[Any] = [
         clipped_log(_norm(grad)),
         -1.0 if param.ndim else 1.0,
         *(clipped_log(m.mean()), jnp.sign(m.mean()), clipped_log(v.mean()), jnp.sign(v.mean())),

@@ -38,7 +38,7 @@ class Stacks:
         def fit(leaf: jax.Array, shape: tuple[int, ...]) -> jax.Array:
             return leaf if leaf.shape == shape else jnp.pad(leaf.ravel(), (0, shape[0] - leaf.size))
 
-        leaves = self._structure.flatten_up_to(tree)
+        leaves = jax.tree.leaves(tree)
         return [
             jnp.stack([fit(leaves[i], shape) for i in group])
             for shape, group in self._members.items()
@@ -53,13 +53,13 @@ class Stacks:
             for members, group in zip(self._members.values(), groups, strict=True)
             for index, leaf in zip(members, jnp.unstack(group), strict=True)
         }
-        return self._structure.unflatten(leaves[index] for index in range(self.count))
+        return jax.tree.unflatten(self._structure, leaves[index] for index in range(self.count))
 
     def describe(self, fact: Callable[[str, tuple[int, ...]], Any]) -> list[np.ndarray]:
         """`fact(path, shape)` of each tensor, in groups."""
         groups = self._members.values()
         return [
-            np.float32([fact(self._paths[i], self._shapes[i]) for i in group]) for group in groups
+            np.array([fact(self._paths[i], self._shapes[i]) for i in group], np.float32) for group in groups
         ]
 
     def split_rows(self, rows: jax.Array) -> list[jax.Array]:

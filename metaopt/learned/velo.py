@@ -16,7 +16,7 @@ from metaopt.learned.rule import Architecture, Groups, Inputs, init_mlp, mlp_lay
 from metaopt.learned.tensors import Stacks
 from metaopt.trees import Tree
 
-_MILESTONES = np.float32([0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0, 1.1])
+_MILESTONES = np.array([0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0, 1.1], np.float32)
 _LOSS_AVERAGES = 10
 
 

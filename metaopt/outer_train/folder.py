@@ -1,11 +1,11 @@
 """A run's folder: its recipe, checkpoints and weight files."""
 
+import importlib.metadata
 from pathlib import Path
 from typing import Any
 
 import jax
 
-import metaopt
 from metaopt import devices, files
 from metaopt.errors import MetaoptError
 from metaopt.learned import weights
@@ -38,7 +38,7 @@ class RunFolder:
             return None
         if changes := differences(Recipe.read(self._recipe_path), recipe):
             raise MetaoptError(
-                f"{self.path} holds a run with another recipe; only outer_steps may change. "
+                f"{self.path} holds a run with another recipe. "
                 f"Choose another --out, or undo: {'; '.join(changes)}."
             )
         checkpoint = checkpoints.restore(self._checkpoints, template)
@@ -80,6 +80,9 @@ class RunFolder:
             "license": recipe.license,
             "data": self._digests,
             "hardware": devices.hardware(),
-            "versions": {"metaopt": metaopt.__version__, "jax": jax.__version__},
+            "versions": {
+                "metaopt": importlib.metadata.version("metaopt-jax"),
+                "jax": jax.__version__,
+            },
         }
         weights.save(self.path / name, self._problem.architecture, theta, provenance | notes)

@@ -102,7 +102,7 @@ class _Member(Task):
             unit = (0.618034 + 97 * self.strengths.tensor_phase) * (index + 1) % 1
             scale = overall * self.limits.tensor_scale ** (2 * unit - 1)
             leaves[index] = (leaf * (factor * scale**power)).astype(leaf.dtype)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def init(self, key: jax.Array) -> tuple[Tree, Tree]:
         params, model_state = self.inner.init(key)

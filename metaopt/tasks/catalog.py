@@ -11,13 +11,15 @@ from metaopt.tasks.supervised import Supervised
 SUITE_VERSION = 1
 """A suite's tasks never change. `held_out` is `held_out@1`, and any change would be `@2`."""
 
+_Table = dict[str, Supervised | Analytic]
+
 _manual = partial(datasets.ascii_text, "python_manual", datasets.python_manual)
 _source = partial(datasets.ascii_text, "python_source", datasets.python_source)
 _classify = partial(Supervised, loss=cross_entropy)
 _regress = partial(Supervised, loss=squared_error)
 _reconstruct = partial(Supervised, loss=reconstruction)
 
-_META_TRAIN = {
+_META_TRAIN: _Table = {
     "quadratic": Analytic(analytic.quadratic, 32),
     "linear_regression": _regress(generated.LINEAR, m.mlp, batch_size=32),
     "digits_mlp": _classify(datasets.DIGITS, partial(m.mlp, hidden=(32,))),
@@ -119,7 +121,7 @@ _LARGE = {
     ),
 }
 
-_OTHERS = {
+_OTHERS: _Table = {
     "fashion8_mlp32": _classify(
         published.FASHION8, partial(m.mlp, hidden=(32,)), batch_size=128, varied=False
     ),
@@ -134,7 +136,7 @@ _OTHERS = {
     "ackley": Analytic(analytic.ackley, 16),
 }
 
-TASKS: dict[str, Supervised | Analytic] = {
+TASKS: _Table = {
     **_META_TRAIN,
     **_META_VALID,
     **_HELD_OUT,

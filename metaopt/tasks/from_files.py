@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,7 @@ def _from_npz(path: Path) -> Supervised:
     checks.check_arrays({"x": x, "y": y}, str(path))
     if len(x) < 3:
         raise MetaoptError(f"{path} has {len(x)} rows, fewer than a batch.")
+    loss: Any
     if y.dtype.kind in "biu":
         if y.size != len(y):
             raise MetaoptError(

@@ -54,6 +54,30 @@ def table(name: str, rows: int, size: int, stddev: float = 1.0) -> jax.Array:
     return hk.get_parameter(name, (rows, size), init=hk.initializers.RandomNormal(stddev))
 
 
+@jax.custom_jvp
+def _product(x: jax.Array, w: jax.Array) -> jax.Array:
+    return x @ w
+
+
+@_product.defjvp
+def _product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, w), (dx, dw) = primals, tangents
+    # With x transposed beforehand, w's gradient is a plain product: several times faster on a CPU.
+    transposed = jax.lax.optimization_barrier(x.T)
+    return x @ w, dx @ w + jnp.einsum("ib,io->bo", transposed, dw)
+
+
+def product(x: jax.Array, w: jax.Array) -> jax.Array:
+    return _product(x.reshape(-1, len(w)), w).reshape(*x.shape[:-1], -1)
+
+
+class Linear(hk.Linear):
+    def __call__(self, x: jax.Array, *, precision: Any = None) -> jax.Array:
+        shape = x.shape[-1], self.output_size
+        y = product(x, hk.get_parameter("w", shape, init=self.w_init or normal(x.shape[-1])))
+        return y + hk.get_parameter("b", shape[1:], init=jnp.zeros) if self.with_bias else y
+
+
 class Conv(hk.Module):
     """A 3x3 convolution as a product with patches.
 
@@ -73,7 +97,7 @@ class Conv(hk.Module):
             jax.lax.slice(padded, (0, i, j, 0), (batch, i + height, j + width, inputs), strides)
             for i, j in np.ndindex(3, 3)
         ]
-        y = jnp.concatenate(shifted, -1) @ kernel.reshape(-1, self.channels)
+        y = product(jnp.concatenate(shifted, -1), kernel.reshape(-1, self.channels))
         return y + hk.get_parameter("b", (self.channels,), init=jnp.zeros) if self.with_bias else y
 
 
@@ -82,7 +106,7 @@ def transformer_block(x: jax.Array, context: Context, heads: int, causal: bool) 
     head_size = max(size // heads, 1)
     normed = layer_norm(x)
     query, key, value = (
-        hk.Linear(heads * head_size, with_bias=False, name=name)(normed).reshape(
+        Linear(heads * head_size, with_bias=False, name=name)(normed).reshape(
             batch, length, heads, head_size
         )
         for name in ("query", "key", "value")
@@ -91,12 +115,12 @@ def transformer_block(x: jax.Array, context: Context, heads: int, causal: bool) 
     if causal:
         logits = jnp.where(np.tri(length, dtype=bool), logits, -1e30)
     attended = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(logits), value)
-    x = x + hk.Linear(size)(attended.reshape(batch, length, -1))
+    x = x + Linear(size)(attended.reshape(batch, length, -1))
     return x + feed_forward(layer_norm(x), context, 4 * size if size >= 64 else 2 * size)
 
 
 def feed_forward(x: jax.Array, context: Context, hidden: int) -> jax.Array:
-    return hk.Linear(x.shape[-1])(context.activation(hk.Linear(hidden)(x)))
+    return Linear(x.shape[-1])(context.activation(Linear(hidden)(x)))
 
 
 def init_from_one_draw(
@@ -118,6 +142,7 @@ def init_from_one_draw(
         with hk.custom_creator(defer):
             return forward(*arguments)
 
+    params: Any
     params, state = hk.transform_with_state(deferring).init(key, *inputs)
     places = [full_name.rpartition("/")[::2] for full_name in stddevs]
     sizes = [params[module][name].size for module, name in places]

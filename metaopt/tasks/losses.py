@@ -14,6 +14,7 @@ def cross_entropy(logits: jax.Array, batch: dict[str, jax.Array]) -> tuple[jax.A
     labels = batch["y"]
     if labels.ndim == 2:  # a sequence model may predict only the last positions
         labels = labels[:, -logits.shape[1] :]
+    logits, labels = logits.reshape(labels.size, -1), labels.ravel()
     targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
     loss = -jnp.sum(targets * jax.nn.log_softmax(logits)) / labels.size
     return loss, {"accuracy": jnp.mean(logits.argmax(-1) == labels)}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt.tasks import layers
-from metaopt.tasks.layers import Context, Conv, layer_norm, table
+from metaopt.tasks.layers import Context, Conv, Linear, layer_norm, table
 
 
 def _flat(x: jax.Array) -> jax.Array:
@@ -17,21 +17,21 @@ def _flat(x: jax.Array) -> jax.Array:
 
 def _hidden_layers(x: jax.Array, c: Context, hidden: Sequence[int], dropout: float) -> jax.Array:
     for size in hidden:
-        x = c.dropout(c.activation(hk.Linear(c.scaled(size))(x)), dropout)
+        x = c.dropout(c.activation(Linear(c.scaled(size))(x)), dropout)
     return x
 
 
 def mlp(x: jax.Array, c: Context, hidden: Sequence[int] = (), dropout: float = 0.0) -> jax.Array:
-    return hk.Linear(c.outputs)(_hidden_layers(_flat(x), c, hidden, dropout))
+    return Linear(c.outputs)(_hidden_layers(_flat(x), c, hidden, dropout))
 
 
 def residual_mlp(x: jax.Array, c: Context, size: int, blocks: int) -> jax.Array:
     """Layer norm throughout; each branch and the head start at zero."""
-    x = hk.Linear(c.scaled(size))(_flat(x))
+    x = Linear(c.scaled(size))(_flat(x))
     for _ in range(blocks):
-        hidden = c.activation(hk.Linear(2 * c.scaled(size))(layer_norm(x)))
-        x = x + hk.Linear(c.scaled(size), w_init=jnp.zeros)(hidden)
-    return hk.Linear(c.outputs, w_init=jnp.zeros)(layer_norm(x))
+        hidden = c.activation(Linear(2 * c.scaled(size))(layer_norm(x)))
+        x = x + Linear(c.scaled(size), w_init=jnp.zeros)(hidden)
+    return Linear(c.outputs, w_init=jnp.zeros)(layer_norm(x))
 
 
 def fourier_mlp(x: jax.Array, c: Context, hidden: Sequence[int]) -> jax.Array:
@@ -41,17 +41,17 @@ def fourier_mlp(x: jax.Array, c: Context, hidden: Sequence[int]) -> jax.Array:
 
 
 def autoencoder(x: jax.Array, c: Context, hidden: Sequence[int], code: int) -> jax.Array:
-    encoded = hk.Linear(code)(_hidden_layers(_flat(x), c, hidden, 0.0))
-    return hk.Linear(x[0].size)(_hidden_layers(encoded, c, hidden[::-1], 0.0))
+    encoded = Linear(code)(_hidden_layers(_flat(x), c, hidden, 0.0))
+    return Linear(x[0].size)(_hidden_layers(encoded, c, hidden[::-1], 0.0))
 
 
 def vae(x: jax.Array, c: Context, hidden: int, code: int) -> tuple[jax.Array, jax.Array]:
     """The reconstruction, and each row's divergence from the prior."""
-    encoded = hk.Linear(2 * code)(_hidden_layers(_flat(x), c, [hidden], 0.0))
+    encoded = Linear(2 * code)(_hidden_layers(_flat(x), c, [hidden], 0.0))
     mean, log_std = jnp.split(encoded, 2, -1)
     latent = mean + jnp.exp(log_std) * jax.random.normal(hk.next_rng_key(), mean.shape, mean.dtype)
     divergence = 0.5 * jnp.sum(mean**2 + jnp.expm1(2 * log_std) - 2 * log_std, -1)
-    return hk.Linear(x[0].size)(_hidden_layers(latent, c, [hidden], 0.0)), divergence
+    return Linear(x[0].size)(_hidden_layers(latent, c, [hidden], 0.0)), divergence
 
 
 def convnet(
@@ -73,13 +73,13 @@ def resnet(x: jax.Array, c: Context, channels: Sequence[int], blocks: int = 1) -
         x = c.activation(conv_norm(x, size, stride=2))
         for _ in range(blocks if stage else 0):
             x = c.activation(x + conv_norm(c.activation(conv_norm(x, size)), size))
-    return hk.Linear(c.outputs)(x.mean((1, 2)))
+    return Linear(c.outputs)(x.mean((1, 2)))
 
 
 def _patch_tokens(x: jax.Array, side: int, size: int) -> jax.Array:
     batch, height, width, channels = x.shape
     grid = x.reshape(batch, height // side, side, width // side, side, channels).swapaxes(2, 3)
-    return hk.Linear(size)(grid.reshape(batch, -1, side * side * channels))
+    return Linear(size)(grid.reshape(batch, -1, side * side * channels))
 
 
 def vit(x: jax.Array, c: Context, patch: int, size: int, blocks: int, heads: int) -> jax.Array:
@@ -87,7 +87,7 @@ def vit(x: jax.Array, c: Context, patch: int, size: int, blocks: int, heads: int
     x = x + table("positions", x.shape[1], x.shape[2], stddev=0.2)
     for _ in range(blocks):
         x = layers.transformer_block(x, c, heads, causal=False)
-    return hk.Linear(c.outputs)(c.dropout(layer_norm(x).mean(1), 0.05))
+    return Linear(c.outputs)(c.dropout(layer_norm(x).mean(1), 0.05))
 
 
 def mixer(x: jax.Array, c: Context, patch: int, size: int, blocks: int) -> jax.Array:
@@ -95,7 +95,7 @@ def mixer(x: jax.Array, c: Context, patch: int, size: int, blocks: int) -> jax.A
     for _ in range(blocks):
         x = x + layers.feed_forward(layer_norm(x).swapaxes(1, 2), c, x.shape[2]).swapaxes(1, 2)
         x = x + layers.feed_forward(layer_norm(x), c, 2 * x.shape[2])
-    return hk.Linear(c.outputs)(layer_norm(x).mean(1))
+    return Linear(c.outputs)(layer_norm(x).mean(1))
 
 
 def transformer(
@@ -112,7 +112,7 @@ def transformer(
     x = table("symbols", c.outputs, size, embedding_stddev)[x] + positions
     for _ in range(blocks):
         x = layers.transformer_block(x, c, heads, causal)
-    return hk.Linear(c.outputs)(layer_norm(x))
+    return Linear(c.outputs)(layer_norm(x))
 
 
 def gru(x: jax.Array, c: Context, size: int) -> jax.Array:
@@ -127,7 +127,7 @@ def lstm(x: jax.Array, c: Context, size: int) -> jax.Array:
 def _recurrent(x: jax.Array, c: Context, core: hk.RNNCore, size: int) -> jax.Array:
     inputs = table("symbols", c.outputs, max(size // 2, 1))[x.T]
     start = jax.tree.map(lambda leaf: leaf.astype(inputs.dtype), core.initial_state(len(x)))
-    return hk.Linear(c.outputs)(hk.dynamic_unroll(core, inputs, start)[0].swapaxes(0, 1))
+    return Linear(c.outputs)(hk.dynamic_unroll(core, inputs, start)[0].swapaxes(0, 1))
 
 
 def window_mlp(x: jax.Array, c: Context, size: int, hidden: Sequence[int]) -> jax.Array:

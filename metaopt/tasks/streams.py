@@ -63,7 +63,9 @@ class IteratorStream:
         while self._count <= index and not self._ended:
             self._read_chunk()
         with np.load(Path(self._spool.name) / f"{index % self._count}.npz") as stored:
-            return jax.tree.structure(self._first).unflatten([stored[key] for key in stored.files])
+            return jax.tree.unflatten(
+                jax.tree.structure(self._first), [stored[key] for key in stored.files]
+            )
 
     def digest(self) -> str:
         """Of the first chunk only: an iterator may have no end."""
