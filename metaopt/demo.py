@@ -13,7 +13,7 @@ _TASKS = ("digits_mlp", "china_autoencoder")
 _STEPS = 100
 
 
-def run(out: files.PathLike = "runs/demo", outer_steps: int = 500) -> benchmark.Results:
+def run(out: files.PathLike = "runs/demo", outer_steps: int = 1000) -> benchmark.Results:
     """Meta-trains `eigen` from scratch, then benchmarks it beside its start and tuned baselines."""
     trained = outer_train.train(
         out=out,
@@ -23,6 +23,7 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 500) -> benchmark.
         min_horizon=_STEPS * 3 // 4,
         max_horizon=_STEPS * 5 // 4,
         pairs=4,
+        checkpoint_every=500,
         sigma=0.05,
         outer_rate=0.02,
         outer_steps=outer_steps,
@@ -32,10 +33,16 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 500) -> benchmark.
         raise KeyboardInterrupt
     architecture = learned.get("eigen")
     start = jax.jit(architecture.init)(jax.random.key(0))
+    # On runs this short, the baselines are stronger with these decays than with their defaults.
     optimizers = [
         Contestant.learned("meta-trained", architecture, trained.theta),
         Contestant.learned("its untrained start", architecture, start),
-        "muon",
-        "adamw",
+        "muon:momentum=0.8,label=tuned Muon",
     ]
-    return benchmark.run(out=Path(out), optimizers=optimizers, tasks=_TASKS, steps=_STEPS)
+    return benchmark.run(
+        out=Path(out),
+        optimizers=optimizers,
+        references="adamw:b2=0.95,label=tuned AdamW",
+        tasks=_TASKS,
+        steps=_STEPS,
+    )

@@ -12,7 +12,7 @@ from helpers import DATA, ROOT, assert_close, scalars, stored_theta
 
 import metaopt
 from metaopt import MetaoptError, files, trees
-from metaopt.outer_train import checkpoints, problem
+from metaopt.outer_train import checkpoints
 
 RECIPE = {
     "optimizer": "learnable_sgdm",
@@ -168,6 +168,10 @@ def test_a_run_that_cannot_fit_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "outer_train").glob("*.toml")), ids=lambda path: path.stem
 )
-def test_every_recipe_builds(path):
-    built = problem.build(path, {"init_from": None, "tasks": RECIPE["tasks"]})
-    assert trees.size(built.split(built.theta_shapes)[0]) > 0
+def test_every_recipe_gets_a_meta_gradient(path, tmp_path):
+    tiny = {key: RECIPE[key] for key in ("tasks", "pairs", "window", "min_horizon", "max_horizon")}
+    tiny |= {"init_from": None, "outer_steps": 4, "devices": 1}
+    result = metaopt.train(path, out=tmp_path, progress=False, **tiny)
+    assert trees.digest(stored_theta(tmp_path)) == trees.digest(result.theta)
+    assert 0 < max(norm for _, norm in scalars(tmp_path, "train/gradient_norm")) < np.inf
+    assert not any(skipped for _, skipped in scalars(tmp_path, "train/skipped_updates"))

@@ -119,16 +119,16 @@ def _part(tree: Tree, labels: list[int], label: int) -> Tree:
     if tree is None:
         return None
     leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, 
-        x if own == label else None for x, own in zip(leaves, labels, strict=True)
+    return jax.tree.unflatten(
+        structure, [x if own == label else None for x, own in zip(leaves, labels, strict=True)]
     )
 
 
 def _merge(tree: Tree, part: Tree, labels: list[int], label: int) -> Tree:
     leaves, structure = jax.tree.flatten(tree)
     new = iter(jax.tree.leaves(part))
-    return jax.tree.unflatten(structure, 
-        next(new) if own == label else x for x, own in zip(leaves, labels, strict=True)
+    return jax.tree.unflatten(
+        structure, [next(new) if own == label else x for x, own in zip(leaves, labels, strict=True)]
     )
 
 

@@ -145,8 +145,9 @@ class Prodigy(Baseline):
         def update(grad: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
             steps, new = prodigy.update(grad, state, params)
             # optax's estimate is 0 / 0 until a step has both a gradient and a rate above zero.
-            estimate = jnp.where(jnp.isnan(new.estim_lr), state.estim_lr, new.estim_lr)
-            return steps, new._replace(estim_lr=estimate)
+            is_idle = optax.tree.norm(new.grad_sum, ord=1) == 0
+            new = new._replace(estim_lr=jnp.where(is_idle, state.estim_lr, new.estim_lr))
+            return jax.tree.map(lambda step: jnp.where(is_idle, 0, step), steps), new
 
         # The state keeps the first parameters, and must not share their buffers under donation.
         return optax.GradientTransformation(

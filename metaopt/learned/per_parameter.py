@@ -1,7 +1,7 @@
 """Applies a small MLP to every entry of a tensor, fast and in little memory.
 
 Each input channel is divided by its RMS over the tensor. That factor is folded into the first
-layer's weights. A large tensor is read twice, in blocks: once for the RMS values and once for the MLP.
+layer's weights. A large tensor is read twice, in blocks: for the RMS values, then for the MLP.
 """
 
 import math
@@ -144,7 +144,7 @@ def _by_products(
 
 
 def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
-    """As `_by_products`. Small channels come first, so they are summed before they are broadcast."""
+    """As `_by_products`. Small channels come first, to be summed before they are broadcast."""
     order = [index for group in _by_shape(channels) for index in group]
     terms = [(index, channels[index]) for index in order]
     for w, b in layers[:-1]:

@@ -53,13 +53,14 @@ class Stacks:
             for members, group in zip(self._members.values(), groups, strict=True)
             for index, leaf in zip(members, jnp.unstack(group), strict=True)
         }
-        return jax.tree.unflatten(self._structure, leaves[index] for index in range(self.count))
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in range(self.count)])
 
     def describe(self, fact: Callable[[str, tuple[int, ...]], Any]) -> list[np.ndarray]:
         """`fact(path, shape)` of each tensor, in groups."""
         groups = self._members.values()
         return [
-            np.array([fact(self._paths[i], self._shapes[i]) for i in group], np.float32) for group in groups
+            np.array([fact(self._paths[i], self._shapes[i]) for i in group], np.float32)
+            for group in groups
         ]
 
     def split_rows(self, rows: jax.Array) -> list[jax.Array]:
