@@ -47,7 +47,7 @@ def evaluate(
 ) -> dict[str, jax.Array]:
     """The loss and every metric on one batch, without dropout."""
     loss, (_, metrics) = task.loss(params, model_state, batch, key, training=False)
-    return {name: jnp.float32(value) for name, value in {**metrics, "loss": loss}.items()}
+    return {name.lower(): jnp.float32(value) for name, value in {**metrics, "loss": loss}.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """From SPECs to the objects that they name."""
 
 import inspect
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from metaopt import estimators, learned, specs, tasks
+from metaopt import estimators, files, learned, specs, tasks
 from metaopt.base import LearnedOptimizer
 from metaopt.errors import MetaoptError, construct
 from metaopt.learned import weights
@@ -17,18 +18,34 @@ def canonical(spec: str) -> str:
     target, options = specs.parse(spec)
     if target.replace("_", "").replace("@", "").isalnum() and not Path(target).exists():
         target = target.lower()
-    listed = ",".join(f"{key}={value}" for key, value in sorted(options.items()))
+    listed = ",".join(f"{key}={specs.write_value(value)}" for key, value in sorted(options.items()))
     return f"{target}:{listed}" if listed else target
 
 
-def task_families(sources: Iterable[str | tasks.TaskFamily]) -> list[tasks.TaskFamily]:
+def label(source: Any) -> Any:
+    """What a settings file records for an object that was given in place of a SPEC."""
+    if isinstance(source, os.PathLike):
+        return os.fspath(source)
+    return (
+        repr(source)
+        if isinstance(source, estimators.Estimator)
+        else getattr(source, "name", source)
+    )
+
+
+def task_families(sources: Iterable[files.PathLike | tasks.TaskFamily]) -> list[tasks.TaskFamily]:
     """The families, with their data loaded and their shapes checked."""
     families: list[tasks.TaskFamily] = []
     for source in sources:
-        families += [source] if isinstance(source, tasks.TaskFamily) else tasks.from_spec(source)
+        if isinstance(source, tasks.TaskFamily):
+            families.append(source)
+        else:
+            families += tasks.from_spec(os.fspath(source))
     names = [family.name for family in families]
     if twice := next((name for name in names if names.count(name) > 1), None):
-        raise MetaoptError(f"The task {twice!r} is given twice. Give each task its own name.")
+        raise MetaoptError(
+            f"The task {twice!r} is given twice. Give each task, or its file, its own name."
+        )
     for family in families:
         check_shapes(family)
     return families

@@ -12,6 +12,7 @@ from metaopt.errors import MetaoptError, unknown
 _OPTIONS_START = re.compile(r":\s*[A-Za-z_][\w.]*\s*=")
 _PYTHON_OBJECT = re.compile(r"(.+\.py)(?::(\w+))?")
 _WORDS = {"true": True, "false": False, "none": None}
+_siblings: list[str] = []
 
 
 class Spec(NamedTuple):
@@ -64,6 +65,15 @@ def _value(text: str) -> Any:
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
+def write_value(value: Any) -> str:
+    """Text that `parse` reads back as `value`."""
+    return (
+        repr(value)
+        if isinstance(value, str) and (not value or _value(value) != value)
+        else str(value)
+    )
+
+
 def python_file(target: str) -> Path | None:
     """The file of a `file.py:object` target; None for any other target."""
     match = _PYTHON_OBJECT.fullmatch(target)
@@ -90,7 +100,11 @@ def _run_file(path: Path, module_name: str) -> None:
     spec = importlib.util.spec_from_file_location(module_name, path)
     assert spec is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))
+    folder = path.resolve().parent
+    for name in _siblings:  # an earlier file's `model.py` must not stand in for this one's
+        sys.modules.pop(name, None)
+    sys.path.insert(0, str(folder))
+    known = set(sys.modules)
     try:
         # Not through the loader: its bytecode cache misses an edit made within the same second.
         exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
@@ -98,3 +112,9 @@ def _run_file(path: Path, module_name: str) -> None:
         del sys.modules[module_name]
         cause = "" if isinstance(error, MetaoptError) else f"{type(error).__name__}: "
         raise MetaoptError(f"Running {path} failed: {cause}{error}") from error
+    finally:
+        sys.path.remove(str(folder))
+        sys.path.append(str(folder))  # for imports inside the file's functions
+        _siblings[:] = [
+            name for name in set(sys.modules) - known if (folder / f"{name}.py").exists()
+        ]

@@ -59,3 +59,19 @@ def digest(tree: Tree) -> str:
         state.update(f"{path}{leaf.shape}{leaf.dtype}".encode())
         state.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
     return state.hexdigest()[:16]
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def unwrap_keys(tree: Tree) -> Tree:
+    """Random keys as plain integers, which NumPy can hold."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
+
+
+def wrap_keys(tree: Tree, template: Tree) -> Tree:
+    def wrap(leaf: Any, like: Any) -> Any:
+        return jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf
+
+    return jax.tree.map(wrap, tree, template)

@@ -28,6 +28,7 @@ from metaopt import cli
         ("train --init-from absent", "no weight file"),
         ("benchmark --tasks quadratic --optimizers adamv", "Did you mean adam"),
         ("benchmark --tasks quadratic --optimizers adam:beta1=1", "beta1 must be"),
+        ("benchmark --tasks quadratic --optimizers adam:name=x", "Unknown option of adam"),
         ("benchmark --steps -5", "--steps"),
         ("benchmark --tasks quadratic quadratic", "given twice"),
         ("report absent", "Cannot read"),

@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -131,6 +132,25 @@ def test_init_from_with_a_frozen_part_and_validation(whole, tmp_path):
     speedups = dict(scalars(tmp_path, "valid/speedup"))
     best = metaopt.learned.weights.read(tmp_path / "best.safetensors").provenance
     assert list(speedups) == [10, 20] and best["step"] == max(speedups, key=speedups.get)
+
+
+def test_a_random_key_in_the_model_state_survives_a_checkpoint(tmp_path):
+    def loss(params, key, batch, _):
+        key, noise_key = jax.random.split(key)
+        return (params - jax.random.uniform(noise_key)) ** 2, key
+
+    task = metaopt.tasks.from_arrays(
+        init=lambda key: (jnp.float32(5), key),
+        loss=loss,
+        has_state=True,
+        data=np.zeros(1),
+        batch_size=1,
+    )
+    train(tmp_path / "resumed", tasks=task, outer_steps=1)
+    resumed, whole = (
+        train(tmp_path / name, tasks=task, outer_steps=3) for name in ("resumed", "whole")
+    )
+    assert trees.digest(resumed.theta) == trees.digest(whole.theta)
 
 
 def test_stops_when_every_particle_keeps_diverging(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-from metaopt import MetaoptError, baselines, benchmark, inner, tasks
+from metaopt import MetaoptError, baselines, benchmark, inner, specs, tasks
 
 X = np.random.default_rng(0).normal(size=(400, 3)).astype("float32")
 TEXT = "Naïve café, déjà vu.\nThe quick brown fox jumps.\n" * 30
@@ -71,6 +71,7 @@ def test_the_common_scale_ignores_units_sign_and_offset():
         ({"data": {"x": X[:5]}}, "5 rows, fewer than batch_size=8"),
         ({"data": {"x": np.array(["a"] * 9)}}, "must be numbers"),
         ({"valid": {"x": X[:, :2]}}, "Rows of the valid data"),
+        ({"eval_loss": lambda params: 0}, "fails on its first batch. TypeError"),
         ({"data": iter(())}, "no rows"),
     ],
 )
@@ -105,6 +106,14 @@ def test_a_benchmark_moves_through_the_stream(tmp_path):
         out=tmp_path,
     )
     assert results.record.cells[0].outcome.finals("train/loss") == [3 * 4**2 / 2]
+
+
+def test_each_file_imports_its_own_neighbours(tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "neighbour.py").write_text(f"value = {name!r}")
+        (tmp_path / name / "my.py").write_text("from neighbour import value")
+        assert specs.load_object(f"{tmp_path / name}/my.py:value", "") == name
 
 
 def digest(path):

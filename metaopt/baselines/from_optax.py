@@ -1,6 +1,7 @@
 """Any optax transformation as a `base.Optimizer`."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +43,7 @@ def factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
         name: function
         for module in (optax.contrib, optax)
         for name, function in vars(module).items()
-        if inspect.isfunction(function)
+        if (inspect.isfunction(function) or isinstance(function, functools.partial))
         and (name in _NEED_LOSS or "learning_rate" in inspect.signature(function).parameters)
         and name not in _LEFT_OUT
         and not name.startswith(("scale_by", "_"))

@@ -69,7 +69,7 @@ def all_names() -> list[str]:
     return list(dict.fromkeys([*REGISTRY, *from_optax.factories()]))
 
 
-def get(name: str, **options: Any) -> Optimizer:
+def get(name: str, /, **options: Any) -> Optimizer:
     """An optimizer by name.
 
     Besides its own arguments it takes `schedule` (a name; its options are `schedule.OPTION`),
@@ -129,9 +129,9 @@ def search_space(name: str) -> spaces.Space:
     return dict(REGISTRY[name].space) if name in REGISTRY else spaces.around(0.01)
 
 
-def scheduled(name: str, num_steps: Scalar, learning_rate: Scalar, **options: Any) -> Optimizer:
+def scheduled(name: str, num_steps: Scalar, /, learning_rate: Scalar, **options: Any) -> Optimizer:
     """The optimizer as a benchmark tries it: with its usual schedule, or that of `options`."""
     if "schedule" in options:
         return get(name, learning_rate=learning_rate, **options)
     default = modern.ScheduleFreeAdamW if name.startswith("schedule_free") else Baseline
-    return get(name, **REGISTRY.get(name, default).scheduled(learning_rate, num_steps), **options)
+    return get(name, **REGISTRY.get(name, default).scheduled(learning_rate, num_steps) | options)

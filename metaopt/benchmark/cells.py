@@ -43,13 +43,19 @@ class Measurement:
         )
 
     def bracket(self, scores: np.ndarray) -> None:
-        """Retunes at doubled and halved budgets until they span `scores`, or reach the limit."""
-        settings, finite = self._settings, scores[np.isfinite(scores)]
+        """Retunes at doubled and halved budgets until they span `scores`, or reach the limit.
+
+        `scores` has a row of seeds for each optimizer. Every seed is spanned, and not just the
+        mean, or the ends of the ladder would clip the bootstrap's intervals.
+        """
+        settings = self._settings
+        finite = scores.reshape(-1, settings.seeds)
+        finite = finite[np.isfinite(finite).all(1)]
         assert self.cell.outcome is not None
         for direction in (1, -1):
             outcome = self.cell.outcome
             for power in range(1, settings.max_budget.bit_length()):
-                reached = outcome.scores(settings).mean()
+                reached = outcome.scores(settings)
                 steps = round(settings.steps * 2.0 ** (direction * power))
                 if not np.any(direction * (reached - finite) > 0) or steps in (0, outcome.steps):
                     break

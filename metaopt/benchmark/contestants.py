@@ -1,20 +1,22 @@
 """An optimizer as a benchmark sees it: a function of values that are traced, and may be tuned."""
 
 import dataclasses
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import optax
 
-from metaopt import learned, resolve, specs
+from metaopt import files, learned, resolve, specs
 from metaopt.base import LearnedOptimizer, Optimizer, Scalar
 from metaopt.baselines import registry, spaces
 from metaopt.baselines.wrappers import Wrapper
 from metaopt.errors import MetaoptError, unknown
 from metaopt.trees import Tree
 
-_FIXED_RATE_OPTIONS = {"learning_rate", "lrs", "schedule.lrs"}
+_FIXED_RATE_OPTIONS = {"learning_rate", "times", "lrs", "schedule.lrs"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,16 +67,24 @@ class _Scaled(Wrapper):
         return self._around(num_steps, after=lambda steps: optax.tree.scale(self.factor, steps))
 
 
-def from_source(source: str | Optimizer | Contestant) -> Contestant:
+def from_source(source: files.PathLike | Optimizer | Contestant) -> Contestant:
     """A SPEC's option `label` names the optimizer in the results."""
     if isinstance(source, Contestant):
         return source
     if isinstance(source, Optimizer):
         return Contestant.fixed(source.name, source)
+    if isinstance(source, os.PathLike):
+        source = os.fspath(source)
     if not isinstance(source, str):
         raise MetaoptError(f"An optimizer must be a SPEC or a base.Optimizer; got {source!r}.")
     target, options = specs.parse(source)
     label = str(options.pop("label", None) or resolve.canonical(source))
+    is_name = target.lower() in (*registry.all_names(), *learned.names(), "pretrained")
+    if is_name and (Path(target) / learned.weights.FILE_NAME).exists():
+        raise MetaoptError(
+            f"{target!r} is both an optimizer's name and a run's folder here. Write ./{target} for "
+            "the run, or rename the folder."
+        )
     if target.lower() in registry.all_names():
         return _hand_designed(label, target.lower(), options)
     options, wrapping = registry.split_wrapper_options(options)

@@ -119,7 +119,7 @@ class Runner:
             self._start, (contestant.theta, self._one), (self._example, arena.shapes)
         )
         self._start_all = arena.over_runs(self._start)
-        self._advance_all = arena.over_runs(self._advance, donate=True)
+        self._advance_all = arena.over_runs(self._advance_on_mesh, donate=True)
 
     def _start(self, common: Any, run: Any) -> OptState:
         (theta, horizon), (tuned, weights) = common, run
@@ -136,6 +136,12 @@ class Runner:
 
         state = jax.lax.fori_loop(start, stop, step, state)
         return (tuned, seed, state), (optimizer.get_eval_params(state), optimizer.get_state(state))
+
+    def _advance_on_mesh(self, common: Any, run: Any) -> tuple[Any, tuple[Tree, Tree]]:
+        """When `alone`, all devices but the first stay idle, so that one run can be timed."""
+        (*given, start, stop), alone = common
+        is_idle = alone & (self._arena.mesh.global_indices(1)[0] > 0)
+        return self._advance((*given, start, jnp.where(is_idle, start, stop)), run)
 
     @property
     def state_bytes(self) -> int:
@@ -198,7 +204,7 @@ class Runner:
         carry, start = self._begin(runs, horizon), 0
         columns: dict[str, list[jax.Array]] = {}
         for stop in sorted({*points, *range(chunk, horizon, chunk)}):
-            carry, weights = self._advance_all(self._common(start, stop), carry)
+            carry, weights = self._advance_all((self._common(start, stop), False), carry)
             start = stop
             count = settings.eval_batches if stop == horizon else -(-settings.eval_batches // 4)
             for index, split in enumerate(arena.family.splits):
@@ -223,7 +229,11 @@ class Runner:
         runs = [Run(tuned, 0)] * self._batch_size
         carry = self._begin(runs, horizon)
         if devices.on_cpu():  # each device has a single run already
-            advance, data = self._advance_all, self._common(0, 0)
+            data = self._common(0, 0)
+
+            def advance(common: Any, carry: Any) -> Any:
+                return self._advance_all((common, True), carry)
+
         else:
             advance, data = self._single_run[0], jax.device_put(self._single_run[1])
             carry = jax.tree.map(lambda leaf: leaf[0], self._arena.mesh.gather(carry))

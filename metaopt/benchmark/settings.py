@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from metaopt import config
-from metaopt.config import AnyCase, Count, OneOrMany, Positive, Specs, Whole
+from metaopt import config, resolve
+from metaopt.config import AnyCase, Count, Metric, OneOrMany, Positive, Specs, Whole
 
 
 class Settings(config.Settings):
@@ -27,7 +27,7 @@ class Settings(config.Settings):
     """A reference is retuned at steps x 2^k, from steps / max_budget to steps x max_budget."""
     split: Annotated[Literal["train", "valid"], AnyCase] = "train"
     """The data on which trials are selected and speed-ups are measured."""
-    metric: str = "loss"
+    metric: Metric = "loss"
     """What is minimised there. A minus sign maximises, as in -accuracy."""
     search: Annotated[Literal["grid", "random"], AnyCase] = "grid"
     """A grid of rates that extends itself, or quasi-random points of the whole search space."""
@@ -47,6 +47,11 @@ class Settings(config.Settings):
     """Default: all of them."""
     memory_gib: Positive | None = None
     """What a batch of runs may take on each device. Default: half of the device's memory."""
+
+    @pydantic.field_validator("references")
+    @classmethod
+    def _one_spelling(cls, listed: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(resolve.canonical, listed))
 
 
 # Results that differ in any of these cannot share a ranking.

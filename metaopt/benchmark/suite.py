@@ -50,7 +50,7 @@ def run(
     for key in overrides.keys() & {"optimizers", "references", "tasks"}:
         listed = overrides[key] if isinstance(overrides[key], list | tuple) else [overrides[key]]
         given[key] = listed
-        overrides[key] = [getattr(x, "label", None) or getattr(x, "name", x) for x in listed]
+        overrides[key] = [getattr(x, "label", None) or resolve.label(x) for x in listed]
     settings = Settings.of(settings, overrides)
     sources = {
         key: given.get(key, getattr(settings, key)) for key in ("optimizers", "references", "tasks")
@@ -171,7 +171,7 @@ def _measure(
             if contestant.label in references:
                 kept[contestant.label] = measurement
     outcomes = [cell.outcome for cell in cells.values() if cell.outcome]
-    scores = np.array([outcome.scores(arena.settings).mean() for outcome in outcomes])
+    scores = np.array([outcome.scores(arena.settings) for outcome in outcomes])
     for label in references:
         announce(f"{label} at other budgets on {task}")
         if label in kept:

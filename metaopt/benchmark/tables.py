@@ -61,7 +61,7 @@ def rankings(results: Results) -> list[Table]:
     return [ranking(results, r, variant) for variant in results.variants for r in references]
 
 
-def _final(results: Results, cell: Cell, name: str) -> str:
+def final(cell: Cell, name: str) -> str:
     if cell.outcome is None:
         return "failed"
     finals = np.array(cell.outcome.finals(name), float)
@@ -72,7 +72,7 @@ def final_scores(results: Results) -> Table:
     """One column for each task."""
     name, tasks = records.score_name(results.settings), results.tasks()
     rows = [
-        [s.optimizer, *(_final(results, results.cell(s.optimizer, t.name), name) for t in tasks)]
+        [s.optimizer, *(final(results.cell(s.optimizer, t.name), name) for t in tasks)]
         for s in results.ranking()
     ]
     title = f"Final {name}, mean of {results.settings.seeds} fresh seeds"
@@ -90,7 +90,7 @@ def task_details(results: Results, task: TaskRecord) -> Table:
         row.append(
             _mean([s.wall_clock[task.name] for s in standings[:1] if task.name in s.wall_clock])
         )
-        row += [_final(results, cell, name) for name in names]
+        row += [final(cell, name) for name in names]
         if outcome := cell.outcome:
             tuned = ", ".join(f"{key}={value:.3g}" for key, value in outcome.tuned.items())
             milliseconds = 1e3 * (outcome.step_seconds or np.nan)

@@ -23,6 +23,6 @@ def names() -> list[str]:
     return list(REGISTRY)
 
 
-def get(name: str, **options: Any) -> Estimator:
+def get(name: str, /, **options: Any) -> Estimator:
     """An estimator by name, such as `get("pes", window=50, sigma=0.01)`."""
     return construct(name, lookup("estimator", name, REGISTRY), options)

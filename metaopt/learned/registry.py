@@ -34,7 +34,7 @@ def names() -> list[str]:
     return list(REGISTRY)
 
 
-def get(name: str, **options: Any) -> LearnedOptimizer:
+def get(name: str, /, **options: Any) -> LearnedOptimizer:
     """An architecture by name, such as `get("mlp", hidden_size=32)`."""
     return construct(name, lookup("learned optimizer", name, REGISTRY), options)
 

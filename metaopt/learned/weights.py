@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,16 @@ class Weights(NamedTuple):
     provenance: dict[str, Any]
 
 
+def stored_options(architecture: LearnedOptimizer) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(settings(architecture), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise MetaoptError(
+            f"The fields of {type(architecture).__name__} go into its weight file, so they must "
+            f"be plain JSON values: {error}."
+        ) from error
+
+
 def save(
     path: files.PathLike,
     architecture: LearnedOptimizer,
@@ -40,15 +51,10 @@ def save(
         "format_version": FORMAT_VERSION,
         "architecture": name or type(architecture).__name__,
         "built_in": name is not None,
-        "options": settings(architecture),
+        "options": stored_options(architecture),
         "provenance": provenance or {},
     }
-    try:
-        metadata = {"metaopt": json.dumps(header, allow_nan=False)}
-    except (TypeError, ValueError) as error:
-        raise MetaoptError(
-            f"An architecture's options must be plain JSON values: {error}."
-        ) from error
+    metadata = {"metaopt": json.dumps(header, allow_nan=False)}
     tensors = {key: np.array(leaf, order="C") for key, leaf in trees.by_path(theta).items()}
     files.write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
@@ -107,6 +113,10 @@ def _header(path: Path, metadata: dict[str, str] | None) -> dict[str, Any]:
 
 def _build(path: Path, header: dict[str, Any], given: Any, options: dict[str, Any]) -> Any:
     if isinstance(given, LearnedOptimizer):
+        for key, value in stored_options(given).items():
+            if header["options"].get(key, value) != value:
+                message = f"{path} has {key}={header['options'][key]}, but is used with {value}."
+                warnings.warn(message, stacklevel=1)
         return construct(given.name, type(given), settings(given) | options) if options else given
     name = header["architecture"]
     # JSON has no tuples.

@@ -59,7 +59,7 @@ class Engine:
     def template(self) -> dict[str, Any]:
         """The shapes of a `snapshot`."""
         pairs = self._problem.recipe.pairs
-        shared, particles = self._state
+        shared, particles = jax.eval_shape(trees.unwrap_keys, self._state)
         unpadded = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((pairs, *x.shape[1:]), x.dtype), particles
         )
@@ -67,7 +67,7 @@ class Engine:
 
     def snapshot(self) -> dict[str, Any]:
         """The state on the host, without the particles that only fill the last device."""
-        shared, particles = self._mesh.gather(self._state)
+        shared, particles = self._mesh.gather(trees.unwrap_keys(self._state))
         pairs = self._problem.recipe.pairs
         return {"shared": shared, "particles": jax.tree.map(lambda x: x[:pairs], particles)}
 
@@ -97,7 +97,8 @@ class Engine:
         elif snapshot:
             rows = np.arange(self._mesh.padded(self._problem.recipe.pairs))
             padded = jax.tree.map(lambda x: x.take(rows, 0, mode="wrap"), snapshot["particles"])
-            self._state = self._mesh.replicate(snapshot["shared"]), self._mesh.shard(padded)
+            placed = self._mesh.replicate(snapshot["shared"]), self._mesh.shard(padded)
+            self._state = trees.wrap_keys(placed, self._state)
 
     def _build_dispatch(self, compile_soon: Callable[[Any], Any]) -> Callable[..., Any]:
         problem, mesh = self._problem, self._mesh
@@ -137,7 +138,7 @@ class Engine:
 
 def _placed(tree: Tree, sharding: jax.sharding.Sharding) -> Tree:
     def place(leaf: Any) -> jax.ShapeDtypeStruct:
-        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
 
     return jax.tree.map(place, tree)

@@ -50,9 +50,7 @@ class RunFolder:
                 )
             return None
         if checkpoint.step > recipe.outer_steps:
-            raise MetaoptError(
-                f"{self.path} is at step {checkpoint.step}, past --outer-steps."
-            )
+            raise MetaoptError(f"{self.path} is at step {checkpoint.step}, past --outer-steps.")
         for name, digest in self._digests.items():
             if checkpoint.notes["data"].get(name) != digest:
                 raise MetaoptError(

@@ -81,12 +81,12 @@ def train(
                 stopping = devices.on_any_process(stop.is_set())
             monitor.drain()
             theta = engine.theta()
-            if validator and (done % recipe.validate_every == 0 or done == recipe.outer_steps):
-                monitor.log(done, validator(done, theta))
             state = engine.snapshot()
             with devices.failing_together():
                 folder.save_checkpoint(done, state, monitor.compute)
                 folder.save_weights(theta, step=done, compute=monitor.compute)
+            if validator and (done % recipe.validate_every == 0 or done == recipe.outer_steps):
+                monitor.log(done, validator(done, theta))
     finished = done == recipe.outer_steps
     return TrainResult(problem.architecture.opt_fn(theta), theta, folder.path, done, finished)
 

@@ -1,6 +1,7 @@
 """A recipe turned into objects, and checked, before anything is compiled."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.errors import MetaoptError, unknown
 from metaopt.estimators import Estimator
 from metaopt.inner import Objective
+from metaopt.learned import weights
 from metaopt.outer_train.recipe import Recipe
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.checks import check_objective
@@ -44,16 +46,17 @@ class Problem:
 def build(source: Any, overrides: dict[str, Any]) -> Problem:
     """`optimizer`, `estimator` and `tasks` may be objects; the recipe then records their names."""
     overrides = dict(overrides)
-    if isinstance(overrides.get("tasks"), str | TaskFamily):
+    if isinstance(overrides.get("tasks"), str | os.PathLike | TaskFamily):
         overrides["tasks"] = [overrides["tasks"]]
     given = dict(overrides)
     for key in overrides.keys() & {"optimizer", "estimator", "init_from"}:
-        overrides[key] = _label(overrides[key])
+        overrides[key] = resolve.label(overrides[key])
     if "tasks" in overrides:
-        overrides["tasks"] = [_label(task) for task in overrides["tasks"]]
+        overrides["tasks"] = [resolve.label(task) for task in overrides["tasks"]]
     recipe = Recipe.of(source, overrides)
 
     architecture, first_theta = _start(given.get("optimizer", recipe.optimizer), recipe.init_from)
+    weights.stored_options(architecture)  # fails now, and not at the first checkpoint
     estimator = resolve.estimator(
         given.get("estimator", recipe.estimator),
         window=recipe.window,
@@ -76,14 +79,6 @@ def build(source: Any, overrides: dict[str, Any]) -> Problem:
     for family in problem.families:
         check_objective(family, recipe.split, recipe.metric)
     return problem
-
-
-def _label(value: Any) -> Any:
-    if isinstance(value, Estimator):
-        return repr(value)
-    if isinstance(value, LearnedOptimizer | TaskFamily):
-        return value.name
-    return value.__fspath__() if hasattr(value, "__fspath__") else value
 
 
 def _start(optimizer: Any, init_from: str | None) -> tuple[LearnedOptimizer, Tree]:

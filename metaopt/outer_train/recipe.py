@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 import pydantic
 
 from metaopt import resolve
-from metaopt.config import AnyCase, Count, OneOrMany, Positive, Settings, Specs, Whole
+from metaopt.config import AnyCase, Count, Metric, OneOrMany, Positive, Settings, Specs, Whole
 
 # These change how a run is carried out or when it stops, but not what any step computes.
 _FREE_TO_CHANGE = {
@@ -42,7 +42,7 @@ class Recipe(Settings):
     """How an episode's steps are weighted: evenly, by (t/T)^8, or the last alone."""
     split: Annotated[Literal["train", "valid"], AnyCase] = "train"
     """The data on which the objective is measured."""
-    metric: str = "loss"
+    metric: Metric = "loss"
     """What is minimised. A minus sign maximises, as in -accuracy."""
     outer_steps: Count = 1000
     """When to stop. Raising it extends a finished run."""

@@ -1,12 +1,14 @@
 """Finds what is wrong with a task before anything slow is compiled."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from metaopt import trees
 from metaopt.errors import MetaoptError, unknown
-from metaopt.tasks.base import Task, TaskFamily
+from metaopt.tasks.base import Metrics, Task, TaskFamily
 from metaopt.trees import Tree
 
 
@@ -45,26 +47,38 @@ def check_shapes(family: TaskFamily) -> list[str]:
     """Traces the task without compiling it, and returns the names of its metrics."""
     task = family.representative()
 
-    def first_loss(data: Tree, key: jax.Array) -> Tree:
-        return task.loss(*task.init(key), task.batch(data, key, "train"), key)
+    def trace(data: Tree, key: jax.Array) -> None:
+        params, model_state = task.init(key)
+        batch = task.batch(data, key, "train")
+        for training in (True, False):
+            loss, (_, metrics) = task.loss(params, model_state, batch, key, training)
+            _check_scalars(family.name, loss, metrics)
+        names.extend(name.lower() for name in metrics)
+        for path, leaf in trees.by_path(params).items():
+            if not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+                raise MetaoptError(f"The parameter {path!r} of {family.name} is not a float.")
 
+    names: list[str] = []
     data, key = family.data, jax.eval_shape(jax.random.key, 0)
     try:
-        loss, (_, metrics) = jax.eval_shape(first_loss, data, key)
+        jax.eval_shape(trace, data, key)
     except MetaoptError:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise MetaoptError(f"The task {family.name} fails on its first batch. {cause}") from error
+    return names
+
+
+def _check_scalars(task: str, loss: Any, metrics: Metrics) -> None:
     for name, value in {"loss": loss, **metrics}.items():
         if getattr(value, "shape", None) != ():
             found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
             raise MetaoptError(
-                f"The {name} of {family.name} must be a scalar; got {found}. Take its mean."
+                f"The {name} of {task} must be a scalar; got {found}. Take its mean."
             )
     if not jnp.issubdtype(loss.dtype, jnp.floating):
-        raise MetaoptError(f"The loss of {family.name} must be a real float; got {loss.dtype}.")
-    return list(metrics)
+        raise MetaoptError(f"The loss of {task} must be a real float; got {loss.dtype}.")
 
 
 def check_objective(family: TaskFamily, split: str, metric: str) -> None:

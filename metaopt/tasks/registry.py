@@ -24,12 +24,12 @@ def suite_names() -> list[str]:
     return list(catalog.SUITES)
 
 
-def get(name: str, **options: Any) -> TaskFamily:
+def get(name: str, /, **options: Any) -> TaskFamily:
     """A built-in task. Options are `width`, `batch_size`, `varied` and those of `augment`."""
     return _configure(lookup("task", name, catalog.TASKS), name.strip().lower(), options)
 
 
-def suite(name: str, **options: Any) -> list[TaskFamily]:
+def suite(name: str, /, **options: Any) -> list[TaskFamily]:
     """The tasks of `name` or `name@version`, each with the options of `get`."""
     name, _, version = name.partition("@")
     members = lookup("suite", name, catalog.SUITES)
