@@ -17,6 +17,11 @@ from metaopt.trees import Tree
 
 _ACCELERATOR_STEPS_PER_DISPATCH = 10
 _COMPILER_THREADS = 4
+# A suite keeps every core compiling already, and its steps are mostly calls of library kernels.
+_QUICKER_CPU_COMPILE = {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 
 class Engine:
@@ -79,11 +84,13 @@ class Engine:
         """Compiles, each family alone and several at a time, and places the first state."""
         for family in self._problem.families:
             jax.eval_shape(family.representative().normalize, np.float32(1))  # may run a probe
+        is_suite = devices.on_cpu() and len(self._families) > _COMPILER_THREADS
+        options = _QUICKER_CPU_COMPILE if is_suite else None
         with concurrent.futures.ThreadPoolExecutor(_COMPILER_THREADS) as pool:
             jobs: list[concurrent.futures.Future[Any]] = []
 
             def compile_soon(traced: Any) -> Callable[..., Any]:
-                job = pool.submit(traced.lower().compile)
+                job = pool.submit(traced.lower().compile, options)
                 jobs.append(job)
                 return lambda *arguments: job.result()(*arguments)
 
