@@ -16,7 +16,8 @@ from metaopt.outer_train.problem import Problem
 from metaopt.trees import Tree
 
 _ACCELERATOR_STEPS_PER_DISPATCH = 10
-_COMPILER_THREADS = 4
+_COMPILER_THREADS = 2  # each can take a gigabyte
+_SUITE_SIZE = 5
 # A suite keeps every core compiling already, and its steps are mostly calls of library kernels.
 _QUICKER_CPU_COMPILE = {
     "xla_backend_optimization_level": 1,
@@ -84,7 +85,7 @@ class Engine:
         """Compiles, each family alone and several at a time, and places the first state."""
         for family in self._problem.families:
             jax.eval_shape(family.representative().normalize, np.float32(1))  # may run a probe
-        is_suite = devices.on_cpu() and len(self._families) > _COMPILER_THREADS
+        is_suite = devices.on_cpu() and len(self._families) >= _SUITE_SIZE
         options = _QUICKER_CPU_COMPILE if is_suite else None
         with concurrent.futures.ThreadPoolExecutor(_COMPILER_THREADS) as pool:
             jobs: list[concurrent.futures.Future[Any]] = []
