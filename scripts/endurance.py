@@ -37,7 +37,9 @@ def kill_and_resume(folder: Path, kills: int) -> bool:
     for _ in range(kills):
         logs = len(list(killed.glob("events.*")))
         process = start(killed, steps, every)
-        while len(list(killed.glob("events.*"))) == logs and process.poll() is None:
+        while process.poll() is None:
+            if len(list(killed.glob("events.*"))) > logs and latest(killed):
+                break
             time.sleep(0.01)
         time.sleep(rng.uniform(0, 1.0))
         if process.poll() is not None:
