@@ -84,16 +84,22 @@ class Arena:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *drawn)
 
     def _mean_scores(self, common: Any, weights: tuple[Tree, Tree]) -> dict[str, jax.Array]:
-        batches, split, count = common
+        """Each metric by split, over `count` batches. Only splits `first` to `last` are run."""
+        batches, (first, last, count) = common
 
-        def scores(index: jax.Array) -> dict[str, jax.Array]:
+        @jax.jit
+        def scores(split: jax.Array, index: jax.Array) -> dict[str, jax.Array]:
             batch = jax.tree.map(lambda leaf: leaf[split, index], batches)
             return inner.evaluate(self.task, *weights, batch, _key(_EVALUATION_SEED, index, 0))
 
-        once = jax.jit(scores)
-        zero = trees.zeros(once.eval_shape(count))
-        total = jax.lax.fori_loop(0, count, lambda i, t: jax.tree.map(jnp.add, t, once(i)), zero)
-        return {name: value / count for name, value in total.items()}
+        def add(place: jax.Array, totals: Tree) -> Tree:
+            split, index = jnp.divmod(place, count)
+            return jax.tree.map(lambda t, x: t.at[split].add(x), totals, scores(split, index))
+
+        names = scores.eval_shape(first, count)
+        totals = {name: jnp.zeros(len(self.family.splits), jnp.float32) for name in names}
+        totals = jax.lax.fori_loop(first * count, (last + 1) * count, add, totals)
+        return {name: total / count for name, total in totals.items()}
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -202,20 +208,21 @@ class Runner:
         points = curve_steps(horizon) if curves else [horizon]
         chunk = arena.family.steps_per_chunk or horizon
         carry, start = self._begin(runs, horizon), 0
-        columns: dict[str, list[jax.Array]] = {}
+        splits = arena.family.splits
+        wanted = range(len(splits)) if curves else [splits.index(settings.split)]
+        evaluations = []
         for stop in sorted({*points, *range(chunk, horizon, chunk)}):
             carry, weights = self._advance_all((self._common(start, stop), False), carry)
             start = stop
-            count = settings.eval_batches if stop == horizon else -(-settings.eval_batches // 4)
-            for index, split in enumerate(arena.family.splits):
-                if stop in points and (curves or split == settings.split):
-                    scores = arena.evaluate(
-                        (arena.batches, *np.array([index, count], np.int32)), weights
-                    )
-                    for name, values in scores.items():
-                        columns.setdefault(f"{split}/{name}", []).append(values)
-        table = {name: np.stack(values, 1) for name, values in arena.mesh.gather(columns).items()}
-        return [{name: rows[i].tolist() for name, rows in table.items()} for i in range(len(runs))]
+            if stop in points:
+                count = settings.eval_batches if stop == horizon else -(-settings.eval_batches // 4)
+                extent = np.array([wanted[0], wanted[-1], count], np.int32)
+                evaluations.append(arena.evaluate((arena.batches, extent), weights))
+        table = jax.tree.map(lambda *x: np.stack(x, -1), *arena.mesh.gather(evaluations))
+        return [
+            {f"{splits[s]}/{name}": table[name][run, s].tolist() for s in wanted for name in table}
+            for run in range(len(runs))
+        ]
 
     @functools.cached_property
     def _single_run(self) -> tuple[Any, Any]:
