@@ -102,7 +102,8 @@ def task_details(results: Results, task: TaskRecord) -> Table:
         else:
             row += ["-", "-", cell.error or ""]
         rows.append(row)
-    header = ["optimizer", *(f"over {reference}" for reference in references), "in time", *names]
+    header = ["optimizer", *(f"over {reference}" for reference in references), "in time"]
+    header += [name.replace("/", " ", 1) for name in names]
     header += ["ms a step", "state bytes a parameter", "tuned"]
     return Table(
         f"{task.name}: {task.parameters:,} parameters, data {task.data_digest}", header, rows
