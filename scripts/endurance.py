@@ -1,5 +1,6 @@
 """Checks that a run survives `kill -9` exactly, and that its memory stays flat."""
 
+import logging
 import random
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from metaopt import trees
 from metaopt.learned import weights
 from metaopt.outer_train.checkpoints import steps_in
+
+logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of every restart
 
 RECIPE = "--optimizer mlp:hidden_size=4 --tasks quadratic --estimator pes --pairs 4 --window 5"
 

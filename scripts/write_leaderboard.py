@@ -50,6 +50,8 @@ page = [
     "# Leaderboards",
     "[Benchmarking](benchmarking.md#method) explains the columns. `metaopt report baselines/NAME` "
     "gives\nthe full report, and `scripts/write_leaderboard.py` rewrites this page.",
+    "These runs had `XLA_FLAGS=--xla_cpu_use_fusion_emitters=false`, which on JAX 0.10 compiles "
+    "sooner\nand steps a little slower. Step times on this machine vary by about 30%.",
     section("held_out", "Held-out tasks", by_task(held_out, "pretrained")),
     section("zoo", "Every optimizer, on `quick`"),
     "The `quick` tasks are among those that `pretrained` was meta-trained on, so its row is no "

@@ -189,7 +189,8 @@ def test_a_run_that_cannot_fit_is_refused(tmp_path):
     "path", sorted((ROOT / "outer_train").glob("*.toml")), ids=lambda path: path.stem
 )
 def test_every_recipe_gets_a_meta_gradient(path, tmp_path):
-    tiny = {key: RECIPE[key] for key in ("tasks", "pairs", "window", "min_horizon", "max_horizon")}
+    tiny = {key: RECIPE[key] for key in ("pairs", "window", "min_horizon", "max_horizon")}
+    tiny["tasks"] = f"{DATA}/bowl.py:matrix_task"
     tiny |= {"init_from": None, "outer_steps": 4, "devices": 1}
     result = metaopt.train(path, out=tmp_path, progress=False, **tiny)
     assert trees.digest(stored_theta(tmp_path)) == trees.digest(result.theta)

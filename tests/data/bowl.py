@@ -26,3 +26,13 @@ class Bowl(metaopt.tasks.Task):
 
 
 task = Bowl()
+
+
+class MatrixBowl(Bowl):
+    """For rules that treat vectors apart, or take steps relative to the weights."""
+
+    def init(self, key):
+        return jnp.array([[2.0, 0.5], [1.5, -1.0]]), None
+
+
+matrix_task = MatrixBowl()
