@@ -13,7 +13,7 @@ _TASKS = ("digits_mlp", "china_autoencoder")
 _STEPS = 100
 
 
-def run(out: files.PathLike = "runs/demo", outer_steps: int = 1000) -> benchmark.Results:
+def run(out: files.PathLike = "runs/demo", outer_steps: int = 700) -> benchmark.Results:
     """Meta-trains `eigen` from scratch, then benchmarks it beside its start and tuned baselines."""
     trained = outer_train.train(
         out=out,
@@ -23,7 +23,7 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 1000) -> benchmark
         min_horizon=_STEPS * 3 // 4,
         max_horizon=_STEPS * 5 // 4,
         pairs=4,
-        checkpoint_every=500,
+        checkpoint_every=350,
         sigma=0.05,
         outer_rate=0.02,
         outer_steps=outer_steps,
