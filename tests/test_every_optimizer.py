@@ -80,6 +80,8 @@ def test_converges_with_rates_traced_under_vmap(name):
     def loss(params):
         return sum(jnp.sum((params[key] - target[key]) ** 2) for key in params) / 10
 
+    steps = 1000 if name == "lion" else 100  # its momentum remembers a hundred steps
+
     def final_loss(rate):
         optimizer = build(name, rate)
 
@@ -87,7 +89,7 @@ def test_converges_with_rates_traced_under_vmap(name):
             grad = jax.grad(loss)(optimizer.get_params(state))
             return optimizer.update(state, grad, grad_fn=jax.grad(loss)), None
 
-        state = jax.lax.scan(train, optimizer.init(start, num_steps=100), length=100)[0]
+        state = jax.lax.scan(train, optimizer.init(start, num_steps=steps), length=steps)[0]
         return loss(optimizer.get_eval_params(state))
 
     space = baselines.search_space(name)["learning_rate"]
