@@ -135,7 +135,7 @@ class Eigen(Architecture):
         shift = np.array(_SHAPING_REACH, np.float32) * jnp.tanh(
             shaping(signals[:, :_SHAPING_SIGNALS])
         )
-        return rate[:, 0], shift + jnp.array(_SHAPING_START, jnp.float32)
+        return rate[:, 0], jnp.array(_SHAPING_START, jnp.float32) + shift
 
     def init(self, key: jax.Array) -> Tree:
         return {
