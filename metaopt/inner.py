@@ -16,14 +16,18 @@ from metaopt.trees import Tree
 # On the common scale, relative to the episode's first loss. For a positive loss these are logs.
 _WORST_SCORE = 3.0
 _DIVERGED_SCORE = 14.0
-_LATE_POWER = 8
+_LATE_POWER = 24
+
+
+def step_keys(key: jax.Array) -> jax.Array:
+    return jax.random.split(key, 3)
 
 
 def train_step(
-    task: Task, optimizer: Optimizer, state: OptState, data: Tree, key: jax.Array
+    task: Task, optimizer: Optimizer, state: OptState, data: Tree, keys: jax.Array
 ) -> tuple[OptState, jax.Array]:
-    """One update on one batch. Returns the loss from before the update."""
-    batch_key, loss_key, update_key = jax.random.split(key, 3)
+    """One update on one batch, with `step_keys`. Returns the loss from before the update."""
+    batch_key, loss_key, update_key = keys
     batch = task.batch(data, batch_key, "train")
     model_state = optimizer.get_state(state)
 
@@ -98,7 +102,7 @@ def episodes(
     def step(theta: Tree, episode: Episode, key: jax.Array) -> tuple[Episode, Any]:
         task, optimizer, before = family.task(episode.values), opt_fn(theta), episode.opt_state
         assert before.num_steps is not None
-        after, loss = train_step(task, optimizer, before, data, key)
+        after, loss = train_step(task, optimizer, before, data, step_keys(key))
         train_score = jnp.float32(task.normalize(loss))
         first_score = jnp.where(before.iteration == 0, train_score, episode.first_score)
         score = train_score

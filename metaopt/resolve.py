@@ -22,15 +22,27 @@ def canonical(spec: str) -> str:
     return f"{target}:{listed}" if listed else target
 
 
-def label(source: Any) -> Any:
-    """What a settings file records for an object that was given in place of a SPEC."""
+def split_objects(
+    overrides: dict[str, Any], single: set[str], listed: set[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For keys that take an object in place of a SPEC: what was given, and what settings record."""
+    given, recorded = {}, dict(overrides)
+    for key in single & overrides.keys():
+        given[key], recorded[key] = overrides[key], _label(overrides[key])
+    for key in listed & overrides.keys():
+        value = overrides[key]
+        is_many = isinstance(value, Iterable) and not isinstance(value, str)
+        given[key] = list(value) if is_many else [value]
+        recorded[key] = list(map(_label, given[key]))
+    return given, recorded
+
+
+def _label(source: Any) -> Any:
     if isinstance(source, os.PathLike):
         return os.fspath(source)
-    return (
-        repr(source)
-        if isinstance(source, estimators.Estimator)
-        else getattr(source, "name", source)
-    )
+    if isinstance(source, estimators.Estimator):
+        return repr(source)
+    return getattr(source, "label", None) or getattr(source, "name", source)
 
 
 def task_families(sources: Iterable[files.PathLike | tasks.TaskFamily]) -> list[tasks.TaskFamily]:

@@ -5,11 +5,11 @@ import shutil
 import numpy as np
 import optax
 import pytest
-from helpers import DATA, ROOT, scalars
+from helpers import DATA, ROOT, assert_close, scalars
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from metaopt import MetaoptError, base, benchmark
+from metaopt import MetaoptError, base, benchmark, devices
 from metaopt.benchmark.runner import Runner
 
 SLOW = "sgd:learning_rate=0.02"
@@ -148,6 +148,24 @@ def test_random_search_on_a_validation_metric_at_two_horizons(tmp_path):
     assert all(-1 < trial.score < 0 for trial in outcome.trials)
     assert results.standing("learnable_sgd").trials == 4
     assert results.standing("sgdm", variant="5 steps").speedup > 1
+
+
+def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
+    options = COMMON | {"optimizers": ["sgd", "eigen"], "steps": 60, "max_budget": 1}
+    plain = benchmark.run(out=tmp_path / "plain", **options)
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    sizes, launch = set(), Runner._launch
+    monkeypatch.setattr(
+        Runner, "_launch", lambda self, runs, *a: sizes.add(len(runs)) or launch(self, runs, *a)
+    )
+    for name, limit, size in [("roomy", None, 16), ("tight", 1e-9, 1)]:
+        sizes.clear()
+        batched = benchmark.run(out=tmp_path / name, memory_gib=limit, devices=2, **options)
+        assert sizes == {2 * size} and not batched.failures
+        for label in options["optimizers"]:
+            ours, theirs = (r.cell(label, "bowl.py:task").outcome for r in (batched, plain))
+            assert ours.tuned == theirs.tuned and ours.step_seconds > 0
+            assert_close(ours.finals("train/loss"), theirs.finals("train/loss"), rtol=1e-2)
 
 
 def test_other_widths(tmp_path):

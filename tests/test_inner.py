@@ -43,7 +43,7 @@ LOGS = T * np.log(1 / 4)
     [
         (inner.Objective("mean"), LOGS),
         (inner.Objective("final"), 3 * LOGS * (T == 3)),
-        (inner.Objective("late"), 9 * (T / 3) ** 8 * LOGS),
+        (inner.Objective("late"), 25 * (T / 3) ** 24 * LOGS),
         (inner.Objective("mean", "valid"), (T > 0) * np.log(0.25**T + 2)),
         (inner.Objective("mean", "train", "-p"), (T > 0) * -(0.5**T)),
     ],

@@ -46,7 +46,7 @@ def test_every_task_trains(name):
 
     def losses(data):
         def step(state, key):
-            return inner.train_step(task, optimizer, state, data, key)
+            return inner.train_step(task, optimizer, state, data, inner.step_keys(key))
 
         return jax.lax.scan(step, optimizer.init(*task.init(KEY)), jax.random.split(KEY, steps))[1]
 

@@ -34,7 +34,7 @@ def test_worked_examples(path):
     def before_and_after(data):
         start = optimizer.init(*task.init(key))
         end, _ = jax.lax.scan(
-            lambda s, k: inner.train_step(task, optimizer, s, data, k),
+            lambda s, k: inner.train_step(task, optimizer, s, data, inner.step_keys(k)),
             start,
             jax.random.split(key, 150),
         )

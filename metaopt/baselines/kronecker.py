@@ -16,7 +16,7 @@ import optax
 from metaopt.base import Scalar
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, around
-from metaopt.control import decompose
+from metaopt.control import decompose, occasionally
 from metaopt.trees import Tree
 
 _RELATIVE_DAMPING = 1e-6
@@ -142,10 +142,10 @@ class Shampoo(_Kronecker):
         momentum = optax.tree.update_moment(grad, block.momentum, self.b1, 1)
         second_moment = optax.tree.update_moment(grad, block.second_moment, self.b2, 2)
         statistics = self._statistics(grad, block)
-        left, right = jax.lax.cond(
+        left, right = occasionally(
             self._is_refresh(count),
-            lambda: jax.tree.map(_inverse_fourth_root, statistics),
-            lambda: block.factors,
+            lambda _: jax.tree.map(_inverse_fourth_root, statistics),
+            block.factors,
         )
         direction = left @ momentum @ right
         length = jnp.linalg.norm(self._adam(momentum, second_moment, count))
@@ -168,15 +168,12 @@ class SOAP(_Kronecker):
         adam = self._adam(left.T @ momentum @ right, second_moment, jnp.maximum(count - 1, 1))
         statistics = self._statistics(grad, block)
 
-        def keep() -> tuple[jax.Array, Any]:
-            return second_moment, block.factors
-
-        def first_basis() -> tuple[jax.Array, Any]:
+        def first_basis(_: Any) -> tuple[jax.Array, Any]:
             return second_moment, tuple(
                 decompose(jnp.linalg.eigh, side)[1][:, ::-1] for side in statistics
             )
 
-        def iterate() -> tuple[jax.Array, Any]:
+        def iterate(_: Any) -> tuple[jax.Array, Any]:
             moment, bases = second_moment, []
             for axis, (statistic, basis) in enumerate(zip(statistics, block.factors, strict=True)):
                 product = statistic @ basis
@@ -185,6 +182,6 @@ class SOAP(_Kronecker):
                 bases.append(decompose(jnp.linalg.qr, product[:, order])[0])
             return moment, tuple(bases)
 
-        branch = jnp.where(count == 1, 2, jnp.int32(self._is_refresh(count)))
-        second_moment, factors = jax.lax.switch(branch, (keep, iterate, first_basis))
+        kept = occasionally(count == 1, first_basis, (second_moment, block.factors))
+        second_moment, factors = occasionally((count > 1) & self._is_refresh(count), iterate, kept)
         return left @ adam @ right.T, _Block(momentum, second_moment, statistics, factors)

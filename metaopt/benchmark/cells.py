@@ -12,9 +12,10 @@ import pydantic
 
 from metaopt import devices, files
 from metaopt.benchmark import records, tuning
+from metaopt.benchmark.arena import Arena
 from metaopt.benchmark.contestants import Contestant
 from metaopt.benchmark.records import Cell, Outcome, TrialRecord
-from metaopt.benchmark.runner import Arena, Run, Runner, curve_steps
+from metaopt.benchmark.runner import Run, Runner, curve_steps
 from metaopt.benchmark.settings import METHOD
 
 _FIRST_TUNING_SEED = 1 << 30

@@ -12,11 +12,11 @@ import numpy as np
 
 from metaopt import devices, files, resolve, specs, trees
 from metaopt.benchmark import contestants, output
+from metaopt.benchmark.arena import Arena
 from metaopt.benchmark.cells import Measurement
 from metaopt.benchmark.contestants import Contestant
 from metaopt.benchmark.records import Cell, Record, TaskRecord
 from metaopt.benchmark.results import FILE_NAME, Results
-from metaopt.benchmark.runner import Arena
 from metaopt.benchmark.settings import Settings
 from metaopt.errors import MetaoptError
 from metaopt.progress import track
@@ -46,15 +46,10 @@ def run(
     `overrides` are keys of `Settings`. An optimizer may be a `base.Optimizer`, which runs as it
     is, and a task may be a `TaskFamily`. Cells that `out` already holds are not run again.
     """
-    given = {}
-    for key in overrides.keys() & {"optimizers", "references", "tasks"}:
-        listed = overrides[key] if isinstance(overrides[key], list | tuple) else [overrides[key]]
-        given[key] = listed
-        overrides[key] = [getattr(x, "label", None) or resolve.label(x) for x in listed]
-    settings = Settings.of(settings, overrides)
-    sources = {
-        key: given.get(key, getattr(settings, key)) for key in ("optimizers", "references", "tasks")
-    }
+    keys = {"optimizers", "references", "tasks"}
+    given, recorded = resolve.split_objects(overrides, single=set(), listed=keys)
+    settings = Settings.of(settings, recorded)
+    sources = {key: given.get(key, getattr(settings, key)) for key in keys}
     entries = _entries(sources["tasks"], settings)
     everyone, references = _contestants(sources["optimizers"], sources["references"], settings)
     mesh, folder = devices.Mesh(settings.devices), Path(out).expanduser()

@@ -1,7 +1,6 @@
 """A recipe turned into objects, and checked, before anything is compiled."""
 
 import dataclasses
-import os
 from typing import Any
 
 import jax
@@ -45,15 +44,10 @@ class Problem:
 
 def build(source: Any, overrides: dict[str, Any]) -> Problem:
     """`optimizer`, `estimator` and `tasks` may be objects; the recipe then records their names."""
-    overrides = dict(overrides)
-    if isinstance(overrides.get("tasks"), str | os.PathLike | TaskFamily):
-        overrides["tasks"] = [overrides["tasks"]]
-    given = dict(overrides)
-    for key in overrides.keys() & {"optimizer", "estimator", "init_from"}:
-        overrides[key] = resolve.label(overrides[key])
-    if "tasks" in overrides:
-        overrides["tasks"] = [resolve.label(task) for task in overrides["tasks"]]
-    recipe = Recipe.of(source, overrides)
+    given, recorded = resolve.split_objects(
+        overrides, single={"optimizer", "estimator", "init_from"}, listed={"tasks"}
+    )
+    recipe = Recipe.of(source, recorded)
 
     architecture, first_theta = _start(given.get("optimizer", recipe.optimizer), recipe.init_from)
     weights.stored_options(architecture)  # fails now, and not at the first checkpoint

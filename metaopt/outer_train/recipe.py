@@ -39,7 +39,7 @@ class Recipe(Settings):
     horizon_growth_steps: Whole = 0
     """The longest episode grows from min_horizon to max_horizon over this many outer steps."""
     objective: Annotated[Literal["mean", "late", "final"], AnyCase] = "mean"
-    """How an episode's steps are weighted: evenly, by (t/T)^8, or the last alone."""
+    """How an episode's steps are weighted: evenly, by (t/T)^24, or the last alone."""
     split: Annotated[Literal["train", "valid"], AnyCase] = "train"
     """The data on which the objective is measured."""
     metric: Metric = "loss"
