@@ -4,11 +4,14 @@ Each mode runs in a process of its own, and prints one line of JSON. As in `time
 start once the modules are imported.
 """
 
+import collections
+import functools
 import json
 import resource
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -20,63 +23,127 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import metaopt
 from metaopt import cli, devices, trees
 from metaopt.benchmark import Settings, contestants
-from metaopt.benchmark.runner import Arena, Run, Runner
+from metaopt.benchmark.arena import Arena
+from metaopt.benchmark.runner import Run, Runner
 from metaopt.cli import commands  # noqa: F401  (imported before the clocks start)
+from metaopt.outer_train import problem, step
 
 Figures = dict[str, float]
 
+# fashion8_mlp32, batch 128: the first layer has two products in a step, and the second has three.
+_TASK_FLOP, _TASK_PARAMETERS = 2 * 128 * (2 * 64 * 32 + 3 * 32 * 10), 2410
+_ENTRYWISE_INPUTS = {"mlp": 8, "adafac_mlp": 28, "velo": 30}
 
-def pes(name: str, hidden: str, pairs: str = "16", window: str = "50", width: str = "1") -> Figures:
+
+def _mlp_flop(name: str, hidden: str) -> int:
+    """Of the per-parameter MLP's products, for one parameter."""
+    return 2 * int(hidden) * (_ENTRYWISE_INPUTS[name] + int(hidden) + 2)
+
+
+def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
     """`metaopt train` as a user runs it. Only steps inside an episode are counted."""
-    task = "fashion8_mlp32" if width == "1" else f"fashion8_mlp32:width={width}"
+    devices.configure()
+    steps_at_once = 1 if devices.on_cpu() else 10
+    phases: Figures = collections.defaultdict(float)
+
+    def note(event: str, seconds: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            phases["compiler_s"] += seconds
+
+    jax.monitoring.register_event_duration_secs_listener(note)
     with tempfile.TemporaryDirectory() as out:
         began = time.time()
         command = (
-            f"train --optimizer {name}:hidden_size={hidden} --tasks {task} --estimator pes "
-            f"--pairs {pairs} --window {window} --max-horizon 2000 --outer-steps 16 --out {out}"
+            f"train --optimizer {name}:hidden_size={hidden} --tasks fashion8_mlp32 --estimator pes "
+            f"--pairs {pairs} --window 50 --max-horizon 2000 --outer-steps {12 * steps_at_once} "
+            f"--steps-per-dispatch {steps_at_once} --out {out}"
         )
         if cli.main(command.split()):
             sys.exit(1)
         points = EventAccumulator(out).Reload().Scalars("train/inner_steps")
     # The last points are logged together, when the run stops, and the first include compiling.
-    steady = points[3:-2]
+    steady = points[4 * steps_at_once - 1 : -2 * steps_at_once]
     seconds = steady[-1].wall_time - steady[0].wall_time
-    return {
+    return phases | {
         "first_step_s": points[0].wall_time - began,
         "inner_steps_per_s": sum(point.value for point in steady[1:]) / seconds,
-        "outer_step_s": seconds / (len(steady) - 1),
+        "flop": _TASK_FLOP + _TASK_PARAMETERS * _mlp_flop(name, hidden),
         "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
 
 
-def _optimizer(name: str, hidden: str | None) -> metaopt.base.Optimizer:
+def scaling() -> Figures:
+    """An outer step's time and memory (state and scratch), over those of a small one."""
+    devices.configure()
+    mesh = devices.Mesh()
+    small = {"tasks": "fashion8_mlp32", "pairs": mesh.padded(2), "window": 20}
+
+    def measure(**changes: Any) -> np.ndarray:
+        settings = {"optimizer": "mlp", "estimator": "pes", "min_horizon": 9000}
+        built = problem.build(None, settings | small | changes | {"max_horizon": 9000})
+        shared = jax.jit(lambda: step.first_shared(built, None, jnp.int32(0)))()
+        first = functools.partial(step.first_particles, built, 0, built.recipe.pairs)
+        particles = jax.jit(first, out_shardings=mesh.sharded)(shared)
+        arguments = shared, mesh.replicate(built.families[0].data), particles
+        advance = jax.jit(functools.partial(step.advance, built, 0, mesh))
+        compiled = advance.lower(*arguments).compile()
+        seconds = timeit.repeat(
+            lambda: jax.block_until_ready(compiled(*arguments)), number=1, repeat=12
+        )
+        report: Any = compiled.memory_analysis()
+        memory = trees.nbytes(particles) + mesh.size * report.temp_size_in_bytes
+        return np.array([np.median(seconds), memory])
+
+    base, figures = measure(), {}
+    larger = {
+        "pairs": {"pairs": 10 * mesh.padded(2)},
+        "window": {"window": 200},
+        "parameters": {"tasks": "fashion8_mlp32:width=10"},
+    }
+    for name, changes in larger.items():
+        ratios = measure(**changes) / base
+        figures[f"10x {name}: time"], figures[f"10x {name}: memory"] = ratios.tolist()
+    return figures
+
+
+def _optimizer(name: str, hidden: str) -> metaopt.base.Optimizer:
     if name == "pretrained":
         return metaopt.pretrained()
-    if hidden is None:
+    if hidden == "-":
         return metaopt.baselines.get(name, learning_rate=1e-3)
     architecture = metaopt.learned.get(name, hidden_size=int(hidden))
     return architecture.opt_fn(jax.jit(architecture.init)(jax.random.key(0)))
 
 
 def _compile(optimizer: metaopt.base.Optimizer, grads: Any) -> Any:
-    step = jax.jit(lambda s, g: optimizer.update(s, g, loss=1.0), donate_argnums=0)
-    return step.lower(
+    jitted = jax.jit(lambda s, g: optimizer.update(s, g, loss=1.0), donate_argnums=0)
+    return jitted.lower(
         jax.eval_shape(lambda p: optimizer.init(p, num_steps=100), grads), grads
     ).compile()
 
 
-def update(name: str, hidden: str | None = None) -> Figures:
-    """The mean over ten steps, which includes work that a rule does only at every tenth."""
+def update(name: str, hidden: str = "-", matrices: str = "4") -> Figures:
+    """The mean over ten steps, which includes work that a rule does only at every tenth.
+
+    `bytes` and `flop` are the least that a step must move and multiply.
+    """
     optimizer, rng = _optimizer(name, hidden), np.random.default_rng(0)
-    grads = {f"w{i}": jnp.asarray(rng.normal(size=(1024, 1024)), jnp.float32) for i in range(4)}
+    grads = [jnp.asarray(rng.normal(size=(1024, 1024)), jnp.float32) for _ in range(int(matrices))]
     compiled = _compile(optimizer, grads)
     state = jax.tree.map(jnp.array, optimizer.init(grads, num_steps=100))
     marks = []
     for _ in range(15):
         state = jax.block_until_ready(compiled(state, grads))
         marks.append(time.perf_counter())
-    scratch = compiled.memory_analysis().temp_size_in_bytes / trees.size(grads)
-    return {"update_ms": 100 * (marks[-1] - marks[-11]), "scratch_bytes_per_parameter": scratch}
+    size = trees.size(grads)
+    figures = {
+        "update_ms": 100 * (marks[-1] - marks[-11]),
+        "scratch_bytes_per_parameter": compiled.memory_analysis().temp_size_in_bytes / size,
+        "bytes": 2 * trees.nbytes(state) + trees.nbytes(grads),
+    }
+    if name in _ENTRYWISE_INPUTS:
+        return figures | {"flop": size * _mlp_flop(name, hidden)}
+    return figures | {"flop": size * 2 * 1024 * {"pretrained": 12, "muon": 15}.get(name, 0)}
 
 
 def compile_time(name: str, hidden: str) -> Figures:
@@ -86,7 +153,7 @@ def compile_time(name: str, hidden: str) -> Figures:
         began = time.perf_counter()
         _compile(optimizer, [jnp.ones(shapes[i % len(shapes)]) for i in range(count)])
         figures[f"compile_{count}_s"] = time.perf_counter() - began
-    return figures
+    return figures | {"200_over_20": figures["compile_200_s"] / figures["compile_20_s"]}
 
 
 def sweep() -> Figures:
@@ -115,7 +182,7 @@ def overhead(name: str) -> Figures:
         steps, rule_state = bare.update(grads, state[1], state[0])
         return optax.apply_updates(state[0], steps), rule_state
 
-    steps = [jax.jit(step, donate_argnums=0) for step in (ours.update, bare_step)]
+    steps = [jax.jit(one, donate_argnums=0) for one in (ours.update, bare_step)]
     states = [jax.tree.map(jnp.array, s) for s in (ours.init(grads), (grads, bare.init(grads)))]
     seconds = np.zeros((60, 2))
     for index, side in np.ndindex(seconds.shape):
@@ -127,23 +194,32 @@ def overhead(name: str) -> Figures:
     return {"over_optax": float(np.median(seconds[:, 0] / seconds[:, 1]))}
 
 
-def machine() -> Figures:
+def machine() -> dict[str, Any]:
     """The rates that set the floors: a large matrix product, and a large copy."""
     matrix, vector = jnp.ones((2048, 2048)), jnp.ones(1 << 25)
     work = {
         "gflop_per_s": (lambda x: x @ x, matrix, 2 * 2048**3),
         "gb_per_s": (lambda x: x + 1, vector, 8 << 25),
     }
-    figures = {}
+    figures = devices.hardware()
     for name, (function, x, amount) in work.items():
-        step, marks = jax.jit(function, donate_argnums=0), []
+        jitted, marks = jax.jit(function, donate_argnums=0), []
         for _ in range(6):
-            x = jax.block_until_ready(step(x))
+            x = jax.block_until_ready(jitted(x))
             marks.append(time.perf_counter())
         figures[name] = amount / float(np.diff(marks).min()) / 1e9
     return figures
 
 
+MODES: dict[str, Callable[..., Figures]] = {
+    "pes": pes,
+    "scaling": scaling,
+    "update": update,
+    "compile_time": compile_time,
+    "sweep": sweep,
+    "overhead": overhead,
+    "machine": machine,
+}
+
 if __name__ == "__main__":
-    modes: list[Callable[..., Figures]] = [pes, update, compile_time, sweep, overhead, machine]
-    print(json.dumps({mode.__name__: mode for mode in modes}[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps(MODES[sys.argv[1]](*sys.argv[2:])))

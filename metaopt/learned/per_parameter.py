@@ -1,7 +1,8 @@
 """Applies a small MLP to every entry of a tensor, fast and in little memory.
 
 Each input channel is divided by its RMS over the tensor. That factor is folded into the first
-layer's weights. A large tensor is read twice, in blocks: for the RMS values, then for the MLP.
+layer's weights. A large tensor is read twice: for the RMS values, then for the MLP. A narrow MLP
+is one fused loop. Everything else works in blocks, so that no channel is ever stored whole.
 """
 
 import math
@@ -19,8 +20,10 @@ from metaopt.trees import Tree
 
 Channels = Sequence[jax.Array]
 
-_CPU_BLOCK = 1 << 13
+_CPU_PRODUCT_BLOCK = 1 << 10
+_CPU_SUM_BLOCK = 1 << 15
 _ACCELERATOR_BLOCK = 1 << 22
+_ALWAYS_WHOLE = 1 << 12
 # Up to this width a layer is written as sums, which fuse into one loop and beat a matrix product.
 _NARROW = 8
 # Up to this size, the fewest operations are the fastest.
@@ -45,26 +48,19 @@ def apply_mlp(
     def normalized(mean_squares: jax.Array) -> Layers:
         return [(weights * jax.lax.rsqrt(eps + mean_squares)[:, None], bias), *layers[1:]]
 
-    blocks, is_narrow = _Blocks(shape), len(bias) <= _NARROW and size > _SMALL
+    blocks, is_narrow = _Blocks(shape, _CPU_PRODUCT_BLOCK), len(bias) <= _NARROW and size > _SMALL
     if blocks.is_whole and not is_narrow:
         matrix = _as_matrix(channels(inputs))
         outputs, hidden = _by_products(normalized(jnp.mean(matrix**2, 1)), matrix, shape)
         return head(outputs, inputs), hidden
-
-    def add_squares(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
-        return total + share * _mean_squares(channels(block))
-
-    scaled = normalized(
-        blocks.fold(
-            add_squares, jnp.zeros(len(weights), jnp.result_type(*jax.tree.leaves(inputs))), inputs
-        )
-    )
+    scaled = normalized(mean_squares(inputs, channels))
+    if is_narrow:
+        outputs, hidden = _by_sums(scaled, channels(inputs))
+        return head(outputs, inputs), hidden
 
     def write_block(carry: Any, block: Tree, start: Any, share: float) -> Any:
         x = channels(block)
-        outputs, hidden = (
-            _by_sums(scaled, x) if is_narrow else _by_products(scaled, _as_matrix(x), x[0].shape)
-        )
+        outputs, hidden = _by_products(scaled, _as_matrix(x), x[0].shape)
         result = jax.lax.dynamic_update_slice_in_dim(
             carry[0], head(outputs, block), start, blocks.axis
         )
@@ -76,11 +72,24 @@ def apply_mlp(
     )
 
 
+def mean_squares(inputs: Tree, channels: Callable[[Tree], Channels]) -> jax.Array:
+    """Of each channel, with the arguments of `apply_mlp`."""
+    blocks = _Blocks(jax.tree.leaves(inputs)[0].shape, _CPU_SUM_BLOCK)
+    if blocks.is_whole:
+        return _mean_squares_together(channels(inputs))
+
+    def add(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
+        return total + share * jnp.stack([jnp.mean(x * x) for x in channels(block)])
+
+    example = jax.eval_shape(channels, inputs)
+    return blocks.fold(add, jnp.zeros(len(example), example[0].dtype), inputs)
+
+
 class _Blocks:
     """Slices along the outermost axis that is long enough to give blocks of the wanted size."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        wanted = _CPU_BLOCK if devices.on_cpu() else _ACCELERATOR_BLOCK
+    def __init__(self, shape: tuple[int, ...], cpu_size: int) -> None:
+        wanted = cpu_size if devices.on_cpu() else _ACCELERATOR_BLOCK
         shape = shape or (1,)
         count = math.prod(shape) / wanted
         long_enough = (
@@ -88,7 +97,7 @@ class _Blocks:
         )
         self.axis = next(long_enough)
         self._from_end, self._length = self.axis - len(shape), shape[self.axis]
-        self.is_whole = count <= 2
+        self.is_whole = count <= 2 or math.prod(shape) <= _ALWAYS_WHOLE
         self._step = max(int(self._length / count), 1)
 
     def fold(self, function: Callable[..., Any], carry: Any, inputs: Tree) -> Any:
@@ -121,7 +130,8 @@ def _by_shape(channels: Channels) -> list[list[int]]:
     return [groups[shape] for shape in sorted(groups, key=math.prod)]
 
 
-def _mean_squares(channels: Channels) -> jax.Array:
+def _mean_squares_together(channels: Channels) -> jax.Array:
+    """In one loop for each shape: slower for each entry, but with far fewer operations."""
     groups = _by_shape(channels)
     means = [
         sum_each([channels[i] ** 2 for i in group]) / channels[group[0]].size for group in groups
@@ -147,13 +157,13 @@ def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
     """As `_by_products`. Small channels come first, to be summed before they are broadcast."""
     order = [index for group in _by_shape(channels) for index in group]
     terms = [(index, channels[index]) for index in order]
-    for w, b in layers[:-1]:
-        w, b = (jnp.expand_dims(x, range(-channels[0].ndim, 0)) for x in (w, b))
-        hidden = jax.nn.relu(sum((w[index] * x for index, x in terms), b))
-        terms = list(enumerate(hidden))
-    w, b = layers[-1]
-    outputs = [sum((w[index, out] * x for index, x in terms), b[out]) for out in range(len(b))]
-    return outputs, hidden.reshape(len(hidden), -1).mean(1)
+    for w, b in layers:
+        hidden = [x for _, x in terms]
+        outputs = [
+            sum((w[index, unit] * x for index, x in terms), b[unit]) for unit in range(len(b))
+        ]
+        terms = list(enumerate(map(jax.nn.relu, outputs)))
+    return outputs, jnp.stack([x.mean() for x in hidden])
 
 
 def _product(w: jax.Array, x: jax.Array) -> jax.Array:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metaopt import trees
 from metaopt.learned import features, recurrent
 from metaopt.learned.features import AdafactorInputs, Decays, Moments
-from metaopt.learned.per_parameter import apply_mlp
+from metaopt.learned.per_parameter import apply_mlp, mean_squares
 from metaopt.learned.recurrent import init_linear, linear
 from metaopt.learned.rule import Architecture, Groups, Inputs, init_mlp, mlp_layers
 from metaopt.learned.tensors import Stacks
@@ -59,8 +60,13 @@ class _Steered(Architecture):
     def _steering(self, mix: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
         """From the LSTM's two heads to the MLPs' weights in the mean, and the step's factor."""
 
-    def _statistics(self, param: jax.Array, moments: Moments) -> jax.Array:
+    def _summary(self, moments: Moments) -> jax.Array:
+        """Kept for the next step. Reading the moments then would make XLA copy them."""
         return jnp.zeros(0, jnp.float32)
+
+    def _statistics(self, param: jax.Array, summary: jax.Array) -> jax.Array:
+        """The LSTM's inputs that are one tensor's own."""
+        return summary
 
     def init(self, key: jax.Array) -> Tree:
         keys, inputs = jax.random.split(key, 6), 18 + self._tensor_inputs
@@ -79,14 +85,17 @@ class _Steered(Architecture):
     def start(self, theta: Tree, stacks: Stacks, params: Groups) -> Tree:
         history = _LossHistory(*(jnp.full(_LOSS_AVERAGES, x, jnp.float32) for x in (0, 1e12)))
         lstm = recurrent.start_lstm(theta["controller"]["lstm"], stacks.count)
-        return stacks.map(Moments.start, params), history, lstm
+        moments = stacks.map(Moments.start, params)
+        summaries = trees.zeros(jax.eval_shape(lambda: stacks.map(self._summary, moments)))
+        return moments, summaries, history, lstm
 
     def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
-        stacks, controller, (moments, history, lstm) = inputs.stacks, theta["controller"], state
+        stacks, controller = inputs.stacks, theta["controller"]
+        moments, summaries, history, lstm = state
         history, loss_features = history.updated(inputs)
         progress = jnp.tanh(10 * (inputs.iteration / inputs.num_steps - _MILESTONES))
         common = jnp.tile(jnp.concatenate([progress, loss_features]), (stacks.count, 1))
-        own = jnp.concatenate(stacks.map(self._statistics, inputs.params, moments))
+        own = jnp.concatenate(stacks.map(self._statistics, inputs.params, summaries))
         x = jnp.concatenate([common, own], 1)
         x = linear(controller["own"], x) + jax.nn.relu(linear(controller["pooled"], x)).max(0)
         output, lstm = recurrent.step_lstm(controller["lstm"], x, lstm)
@@ -105,11 +114,11 @@ class _Steered(Architecture):
                 lambda block: block.channels(extended=True, vector_eps=1e-24),
                 lambda outputs, _: features.base_step(outputs, factor, self.exp_mult),
             )
-            return step, moments
+            return step, moments, self._summary(moments)
 
         steering = stacks.split_rows(mixes), stacks.split_rows(sizes)
-        steps, moments = stacks.map(one, inputs.params, inputs.grads, moments, *steering)
-        return steps, (moments, history, lstm)
+        steps, *tensors = stacks.map(one, inputs.params, inputs.grads, moments, *steering)
+        return steps, (*tensors, history, lstm)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,24 +132,25 @@ class VeLO(_Steered):
     def _steering(self, mix: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.mixing_factor * mix, size
 
-    def _statistics(self, param: jax.Array, moments: Moments) -> jax.Array:
+    def _summary(self, moments: Moments) -> jax.Array:
+        """The second moment's mean, then six spreads."""
+        centres, mean = (x.reshape(len(x), -1).mean(1) for x in moments[:2])
+
+        def deviations(block: tuple[jax.Array, ...]) -> list[jax.Array]:
+            second_moment, momenta = block
+            # As published, the second moment's spread is taken around the momenta's means.
+            pairs = zip([*momenta, *[second_moment] * 3], [*centres] * 2, strict=True)
+            return [x - centre for x, centre in pairs]
+
+        spreads = mean_squares((moments.second_moment[0], moments.momenta), deviations)
+        return jnp.concatenate([mean, spreads])
+
+    def _statistics(self, param: jax.Array, summary: jax.Array) -> jax.Array:
         scale = jax.lax.rsqrt(jnp.maximum(1e-9, jnp.mean(param * param)))
-
-        def mean(x: jax.Array) -> jax.Array:
-            return x.reshape(len(x), -1).mean(1)
-
-        # As published, the second moment's spread is taken around the momenta's means.
-        centres = mean(moments.momenta).reshape(-1, *[1] * param.ndim)
-        logs = [
-            0.5 * features.clipped_log(10 * value)
-            for value in (
-                scale * mean(moments.second_moment),
-                scale**2 * mean((moments.momenta - centres) ** 2),
-                scale**2 * mean((moments.second_moment - centres) ** 2),
-            )
-        ]
+        scaled = jnp.concatenate([scale * summary[:1], scale**2 * summary[1:]])
+        logs = 0.5 * features.clipped_log(10 * scaled)
         rank = np.float32(np.arange(5) == sum(length > 1 for length in param.shape))
-        return jnp.concatenate([logs[0], rank, *logs[1:]])
+        return jnp.concatenate([logs[:1], rank, logs[1:]])
 
 
 @dataclasses.dataclass(frozen=True)
