@@ -119,6 +119,15 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def quicker_cpu_compile(mostly_products: bool) -> dict[str, Any]:
+    """Compiler options for when every core is compiling already."""
+    options = {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 1}
+    # The older emitters compile 40% sooner, but can halve the speed of elementwise code.
+    if mostly_products and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
 def hardware() -> dict[str, Any]:
     kind = jax.devices()[0].device_kind
     if on_cpu():

@@ -11,7 +11,8 @@ from helpers import DATA, ROOT, assert_close, random_theta, random_tree, traject
 
 import metaopt
 from metaopt import MetaoptError, learned
-from metaopt.learned import per_parameter
+from metaopt.learned import newton_schulz, per_parameter, tensors
+from metaopt.learned.eigenbasis import Side, Statistics
 
 REFERENCE = DATA / "reference"
 CELO = Path(os.environ.get("CELO_WEIGHTS", ROOT.parent / "shared/reference/celo.msgpack"))
@@ -59,8 +60,59 @@ def test_blocks_and_fused_layers_equal_the_plain_computation(name, options, monk
     architecture, shapes = learned.get(name, **options), {"k": (2, 11, 7)}
     plain = moves(architecture, shapes)
     monkeypatch.setattr(per_parameter, "_SMALL", 4)
-    monkeypatch.setattr(per_parameter, "_CPU_BLOCK", 45)
+    for size in ("_CPU_PRODUCT_BLOCK", "_CPU_SUM_BLOCK", "_ALWAYS_WHOLE"):
+        monkeypatch.setattr(per_parameter, size, 45)
     assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("threshold", ["_LARGE", "_FILLS_CACHE"])
+def test_large_tensors_take_other_routes_to_the_same_step(threshold, monkeypatch):
+    architecture = learned.get("velo", lstm_size=4, mlps=2)
+    shapes = {"a": (3, 4), "b": (4,), "c": (3, 4)}
+    plain = moves(architecture, shapes)
+    monkeypatch.setattr(tensors, threshold, 12)
+    assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-8)
+
+
+@pytest.mark.parametrize(("steps", "error"), [(2, 0.3), (3, 0.02), (4, 1e-3)])
+def test_minimax_iteration_reaches_the_polar_factor(steps, error):
+    left, _, right = np.linalg.svd(random_tree({"x": (40, 12)})["x"], full_matrices=False)
+    matrix = np.float32(1e5 * left * np.geomspace(1, 0.05, 12) @ right)
+    result = jax.jit(newton_schulz.orthogonalize_whitened, static_argnums=1)(matrix, steps)
+    assert_close(left.T @ np.asarray(result) @ right.T, np.eye(12), rtol=0, atol=error)
+
+
+def test_a_refresh_changes_the_basis_and_not_the_momentum():
+    gradient = random_tree({"g": (5, 3)})["g"]
+
+    @jax.jit
+    def refreshed(g):
+        sides = (Side.start(len(x), True, g.dtype).observe(x, 1.0, 1.0) for x in (g, g.T))
+        statistics = Statistics(g, g, *sides).refreshed()
+        return statistics.rotate_out(statistics.fast), statistics.right.covariance
+
+    momentum, covariance = refreshed(gradient)
+    assert_close(momentum, gradient, atol=1e-5)
+    assert_close(covariance, np.diag(np.linalg.svd(gradient)[1][::-1] ** 2), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rotated"),
+    [
+        ((128, 2), [True, True]),
+        ((256, 64), [False, True]),
+        ((255, 64), [True, True]),
+        ((3, 3, 64, 64), [True, True]),
+        ((1000, 2000), [True, False]),
+        ((7,), [False, False]),
+    ],
+)
+def test_which_sides_eigen_rotates(shape, rotated):
+    transformation = metaopt.pretrained().as_optax(num_steps=10)
+    state = jax.eval_shape(transformation.init, jax.ShapeDtypeStruct(shape, "float32"))
+    is_side = lambda node: isinstance(node, Side)  # noqa: E731
+    sides = filter(is_side, jax.tree.leaves(state, is_side))
+    assert [side.basis is not None for side in sides] == rotated
 
 
 def test_star_adds_adam_to_the_network():

@@ -1,13 +1,17 @@
-"""Approximate orthogonalisation, with the quintic iteration of Muon (Jordan et al., 2024)."""
+"""Approximate orthogonalisation, by quintic Newton-Schulz iterations."""
 
 import jax
 import jax.numpy as jnp
 
-_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_COEFFICIENTS = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
+# Each is the closest to 1 on the range that the one before leaves, from [0.04, 1.01] on: the
+# method of Amsel et al. (2025). The errors are 0.72, 0.29 and 0.02.
+_MINIMAX = ((6.9863, -18.9663, 13.5171), (2.6924, -1.9701, 0.4383), (1.9623, -1.3311, 0.3736))
+_POLISH = (1.875, -1.25, 0.375)
 
 
 def orthogonalize(matrix: jax.Array, steps: int) -> jax.Array:
-    """Pushes the singular values of the last two axes towards 1."""
+    """Pushes the singular values of the last two axes towards 1, as Muon does."""
     if matrix.shape[-2] > matrix.shape[-1]:
         return orthogonalize(matrix.mT, steps).mT
     linear, cubic, quintic = _COEFFICIENTS
@@ -18,3 +22,25 @@ def orthogonalize(matrix: jax.Array, steps: int) -> jax.Array:
 
     length = jnp.sqrt(jnp.sum(matrix**2, (-2, -1), keepdims=True) + 1e-16)
     return jax.lax.fori_loop(0, steps, iterate, matrix / length)
+
+
+def orthogonalize_whitened(matrix: jax.Array, steps: int) -> jax.Array:
+    """The same in fewer steps, for the singular values above about a twentieth of the largest.
+
+    It divides by the Schatten 8-norm, which the first step gives for free. Unlike the Frobenius
+    norm, that stays close to the largest singular value at any width.
+    """
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalize_whitened(matrix.T, steps).T
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    for step, (linear, cubic, quintic) in enumerate((*_MINIMAX, *[_POLISH] * steps)[:steps]):
+        gram, scale = matrix @ matrix.T, 1.0
+        if step == 0:
+            length = jnp.trace(gram) + 1e-16
+            gram = gram / length  # or its fourth power could overflow
+        square = gram @ gram
+        if step == 0:
+            bound = (jnp.sum(square * square) + 1e-16) ** -0.25
+            gram, square, scale = bound * gram, bound**2 * square, jnp.sqrt(bound / length)
+        matrix = (scale * (linear * identity + cubic * gram + quintic * square)) @ matrix
+    return matrix

@@ -40,6 +40,8 @@ class Architecture(LearnedOptimizer):
     needs_loss: ClassVar[bool] = False
     needs_num_steps: ClassVar[bool] = False
     pools_vectors: ClassVar[bool] = False
+    mostly_products: ClassVar[bool] = False
+    """Whether a step's time goes to matrix products, which need little of the compiler."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -18,11 +18,6 @@ from metaopt.trees import Tree
 _ACCELERATOR_STEPS_PER_DISPATCH = 10
 _COMPILER_THREADS = 2  # each can take a gigabyte
 _SUITE_SIZE = 5
-# A suite keeps every core compiling already, and its steps are mostly calls of library kernels.
-_QUICKER_CPU_COMPILE = {
-    "xla_backend_optimization_level": 1,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
 
 
 class Engine:
@@ -86,7 +81,8 @@ class Engine:
         for family in self._problem.families:
             jax.eval_shape(family.representative().normalize, np.float32(1))  # may run a probe
         is_suite = devices.on_cpu() and len(self._families) >= _SUITE_SIZE
-        options = _QUICKER_CPU_COMPILE if is_suite else None
+        mostly_products = getattr(self._problem.architecture, "mostly_products", False)
+        options = devices.quicker_cpu_compile(mostly_products) if is_suite else None
         with concurrent.futures.ThreadPoolExecutor(_COMPILER_THREADS) as pool:
             jobs: list[concurrent.futures.Future[Any]] = []
 

@@ -35,7 +35,7 @@ _META_TRAIN: _Table = {
         datasets.pixels("china"), partial(m.fourier_mlp, hidden=(32, 32)), batch_size=128
     ),
     "digits_convnet": _classify(
-        datasets.DIGITS, partial(m.convnet, channels=(8, 16)), batch_size=16
+        datasets.JITTERED_DIGITS, partial(m.convnet, channels=(8, 16)), batch_size=16
     ),
     "manual_window_mlp": _classify(
         _manual(4), partial(m.window_mlp, size=12, hidden=(48,)), batch_size=128
