@@ -13,19 +13,21 @@ _TASKS = ("digits_mlp", "china_autoencoder")
 _STEPS = 100
 
 
-def run(out: files.PathLike = "runs/demo", outer_steps: int = 700) -> benchmark.Results:
+def run(out: files.PathLike = "runs/demo", outer_steps: int = 140) -> benchmark.Results:
     """Meta-trains `eigen` from scratch, then benchmarks it beside its start and tuned baselines."""
     trained = outer_train.train(
         out=out,
         optimizer="eigen",
         tasks=[f"{task}:varied=false" for task in _TASKS],
+        estimator="full_es",
         objective="late",
         min_horizon=_STEPS * 3 // 4,
         max_horizon=_STEPS * 5 // 4,
         pairs=4,
-        checkpoint_every=350,
-        sigma=0.05,
-        outer_rate=0.02,
+        checkpoint_every=70,
+        sigma=0.1,
+        outer_optimizer="adamw:weight_decay=0.2,b1=0.7,b2=0.98",
+        outer_rate=0.025,
         outer_steps=outer_steps,
         decay_steps=outer_steps,
     )

@@ -54,8 +54,9 @@ def with_floor(figures: dict[str, float], machine: dict[str, float]) -> dict[str
     if "flop" in figures:
         compute = figures.pop("flop") / machine["gflop_per_s"]
         seconds = max(compute, figures.pop("bytes", 0) / machine["gb_per_s"]) / 1e9
+        units = 1 if machine["platform"] == "cpu" else machine["devices"]
         is_update = "update_ms" in figures
-        figures |= {"floor_ms": 1e3 * seconds} if is_update else {"ceiling_per_s": 1 / seconds}
+        figures |= {"floor_ms": 1e3 * seconds} if is_update else {"ceiling_per_s": units / seconds}
     return figures
 
 

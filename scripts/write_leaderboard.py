@@ -4,6 +4,7 @@ from pathlib import Path
 
 from metaopt.benchmark import Results, tables
 from metaopt.benchmark.plots import Plots
+from metaopt.benchmark.results import merge
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,31 +31,66 @@ def by_task(results: Results, optimizer: str) -> tables.Table:
     return tables.Table(f"{optimizer} on each task (losses: {order})", header, rows)
 
 
-def section(name: str, title: str, *extra: tables.Table) -> str:
-    results = Results.read(ROOT / "baselines" / name)
-    record = results.record
+def by_size(results: Results, optimizer: str) -> tables.Table:
+    """Every variant of every task, against the first reference."""
+    reference, rows = results.record.references[0], []
+    for task in results.record.tasks:
+        standing = results.standing(optimizer, variant=task.variant)
+        cells = [results.cell(name, task.name) for name in (optimizer, reference)]
+        outcomes = [cell.outcome for cell in cells if cell.outcome]
+        row = [
+            task.name,
+            f"{task.parameters:,}",
+            f"{task.steps:,}",
+            str(standing.by_task[task.name]),
+        ]
+        row.append(" / ".join(f"{1e3 * (o.step_seconds or 0):.3g}" for o in outcomes))
+        for split in ("train/loss", "valid/loss"):
+            row.append(" / ".join(tables.final(cell, split) for cell in cells))
+        rows.append(row)
+    header = ["task", "parameters", "steps", f"over {reference}", "ms a step"]
+    header += ["training loss", "validation loss"]
+    return tables.Table(
+        f"{optimizer} on each task (pairs: {optimizer} / {reference})", header, rows
+    )
+
+
+def read(name: str) -> Results:
+    return Results.read(ROOT / "baselines" / name)
+
+
+def section(title: str, names: list[str], content: list[tables.Table]) -> str:
+    record = read(names[0]).record
+    commands = (f"$ metaopt benchmark baselines/{n}.toml --out baselines/{n}" for n in names)
+    links = (f"[{n}](../baselines/{n}/results.csv)" for n in names)
     return "\n\n".join(
         [
             f"## {title}",
-            f"```console\n$ metaopt benchmark baselines/{name}.toml --out baselines/{name}\n```",
+            "\n".join(["```console", *commands, "```"]),
             f"{record.hardware['devices']} x {record.hardware['kind']}, JAX "
             f"{record.versions['jax']}, Python {record.versions['python']}. "
-            f"[Settings](../baselines/{name}.toml), [results](../baselines/{name}/results.csv).",
-            *map(markdown, [*tables.rankings(results), *extra]),
+            f"Results: {', '.join(links)}.",
+            *map(markdown, content),
         ]
     )
 
 
-held_out = Results.read(ROOT / "baselines/held_out")
+held_out = merge([ROOT / "baselines/held_out", ROOT / "baselines/celo"])
 page = [
     "# Leaderboards",
     "[Benchmarking](benchmarking.md#method) explains the columns. `metaopt report baselines/NAME` "
     "gives\nthe full report, and `scripts/write_leaderboard.py` rewrites this page.",
     "These runs had `XLA_FLAGS=--xla_cpu_use_fusion_emitters=false`, which on JAX 0.10 compiles "
     "sooner\nand steps a little slower. Step times on this machine vary by about 30%.",
-    section("held_out", "Held-out tasks", by_task(held_out, "pretrained")),
-    section("zoo", "Every optimizer, on `quick`"),
-    "The `quick` tasks are among those that `pretrained` was meta-trained on, so its row is no "
+    section(
+        "Held-out tasks",
+        ["held_out", "celo"],
+        [*tables.rankings(held_out), by_task(held_out, "pretrained")],
+    ),
+    section("Other horizons", ["long"], [by_size(read("long"), "pretrained")]),
+    section("Eight times the width", ["wide"], [by_size(read("wide"), "pretrained")]),
+    section("Every optimizer, on `quick`", ["zoo"], tables.rankings(read("zoo"))),
+    "`pretrained` was meta-trained on two of the three `quick` tasks, so its row is no "
     "test\nof generalisation. The others run at their default betas, with only the rate tuned.",
 ]
 (ROOT / "docs/leaderboard.md").write_text("\n\n".join(page) + "\n")

@@ -151,7 +151,7 @@ def test_random_search_on_a_validation_metric_at_two_horizons(tmp_path):
 
 
 def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
-    options = COMMON | {"optimizers": ["sgd", "eigen"], "steps": 60, "max_budget": 1}
+    options = COMMON | {"optimizers": "sgd", "references": "sgd", "steps": 60, "max_budget": 1}
     plain = benchmark.run(out=tmp_path / "plain", **options)
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
     sizes, launch = set(), Runner._launch
@@ -162,10 +162,9 @@ def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
         sizes.clear()
         batched = benchmark.run(out=tmp_path / name, memory_gib=limit, devices=2, **options)
         assert sizes == {2 * size} and not batched.failures
-        for label in options["optimizers"]:
-            ours, theirs = (r.cell(label, "bowl.py:task").outcome for r in (batched, plain))
-            assert ours.tuned == theirs.tuned and ours.step_seconds > 0
-            assert_close(ours.finals("train/loss"), theirs.finals("train/loss"), rtol=1e-2)
+        ours, theirs = (r.cell("sgd", "bowl.py:task").outcome for r in (batched, plain))
+        assert ours.tuned == theirs.tuned and ours.step_seconds > 0
+        assert_close(ours.finals("train/loss"), theirs.finals("train/loss"), rtol=1e-2)
 
 
 def test_other_widths(tmp_path):

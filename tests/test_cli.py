@@ -21,7 +21,7 @@ from metaopt import cli
         ("train --min-horizon 500", "above max_horizon"),
         ("train --tasks quadratic --devices 99", "--devices is 99"),
         ("train --tasks quadratic --metric -accuracy", "Unknown metric"),
-        ("train --tasks quadratic --frozen controler", "Did you mean controller"),
+        ("train --tasks quadratic --frozen shapping", "Did you mean shaping"),
         ("train --tasks mnist_mlp128", "mnist is missing.*Save https://.*METAOPT_DATA"),
         ("train --processes 2", "together"),
         ("train absent.toml", "Cannot read"),

@@ -65,12 +65,12 @@ def test_blocks_and_fused_layers_equal_the_plain_computation(name, options, monk
     assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-7)
 
 
-@pytest.mark.parametrize("threshold", ["_LARGE", "_FILLS_CACHE"])
-def test_large_tensors_take_other_routes_to_the_same_step(threshold, monkeypatch):
-    architecture = learned.get("velo", lstm_size=4, mlps=2)
-    shapes = {"a": (3, 4), "b": (4,), "c": (3, 4)}
+def test_large_tensors_take_other_routes_to_the_same_step(monkeypatch):
+    architecture = learned.get("mlp", hidden_size=4)
+    shapes = {"a": (3, 4), "b": (4,), "c": (3, 4), "d": (4,)}
     plain = moves(architecture, shapes)
-    monkeypatch.setattr(tensors, threshold, 12)
+    monkeypatch.setattr(tensors, "_LARGE", 12)
+    monkeypatch.setattr(tensors, "_FILLS_CACHE", 4)
     assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-8)
 
 
@@ -138,6 +138,18 @@ def test_eigen_ignores_the_gradients_scale_and_the_padding_of_vectors():
     assert_close(moves(architecture, shapes, scale=2.0**-13, steps=12), plain, 1e-2, 1e-4)
     padded = moves(architecture, shapes | {"z": (9,)}, steps=12)
     assert_close({key: padded[key] for key in shapes}, plain, 1e-2, 1e-4)
+
+
+def test_eigen_rests_without_a_gradient_and_keeps_a_nan_to_its_tensor():
+    shapes = dict.fromkeys(["stops", "frozen", "nan", "sound"], (3, 3))
+    params, grads = random_tree(shapes), random_tree(shapes, 1, steps=(30,))
+    grads["stops"][10:], grads["frozen"][:], grads["nan"][5] = 0, 0, np.nan
+    path = trajectory(metaopt.pretrained(), params, grads)
+    assert (path["frozen"] == params["frozen"]).all()
+    assert (path["stops"][9:] == path["stops"][9]).all() and (
+        path["stops"][9] != params["stops"]
+    ).all()
+    assert np.isfinite(path["sound"]).all() and (path["sound"][-1] != path["sound"][-2]).all()
 
 
 def test_pretrained_options():

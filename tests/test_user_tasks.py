@@ -1,4 +1,5 @@
 import itertools
+import unicodedata
 
 import jax
 import jax.numpy as jnp
@@ -121,11 +122,14 @@ def digest(path):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline", "form"),
+    [("utf-8-sig", "\n", "NFD"), ("utf-8", "\r\n", "NFC"), ("utf-16", "\r\n", "NFC")],
 )
-def test_text_reads_as_its_clean_form(encoding, newline, tmp_path):
+def test_text_reads_as_its_clean_form(encoding, newline, form, tmp_path):
     (tmp_path / "clean.txt").write_text(TEXT, "utf-8")
-    (tmp_path / "other.txt").write_text(TEXT, encoding, newline=newline)
+    (tmp_path / "other.txt").write_text(
+        unicodedata.normalize(form, TEXT), encoding, newline=newline
+    )
     assert digest(tmp_path / "other.txt") == digest(tmp_path / "clean.txt")
 
 

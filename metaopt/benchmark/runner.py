@@ -96,7 +96,8 @@ class Runner:
         if devices.on_cpu():
             return mesh.size
         report = self._single_run[0].memory_analysis()
-        each = 2 * trees.nbytes(self._state_shapes) + getattr(report, "temp_size_in_bytes", 0)
+        # A state, the weights that it gives out, and the next batch's state.
+        each = 3 * trees.nbytes(self._state_shapes) + getattr(report, "temp_size_in_bytes", 0)
         budget = limit * 2**30 if limit else mesh.bytes_per_device() / 2
         return mesh.size * int(np.clip(budget // each, 1, _ACCELERATOR_RUNS_PER_DEVICE))
 

@@ -80,13 +80,10 @@ class Eigen(Architecture):
         sums = stacks.map(_sizes, inputs.params, inputs.grads)
         sizes = Sizes(*jnp.float32(jnp.concatenate(sums)).T)
         memory, controls, shaping = eigen_controller.control(
-            theta, state[1], sizes, shapes, count, progress, horizon
+            theta, state[1], sizes, shapes, count, progress, horizon, self.step_size
         )
         asked_decay = np.float32(shapes[0] > 1) * self.weight_decay * 2 * (1 - progress) / horizon
-        controls = controls._replace(
-            length=self.step_size * controls.length,
-            shrinkage=self.step_size * controls.shrinkage + asked_decay,
-        )
+        controls = controls._replace(shrinkage=controls.shrinkage + asked_decay)
         rows = stacks.split_rows(jnp.concatenate([jnp.stack(controls), shaping]).T)
         steps, statistics, feedback = stacks.map(
             self._move, inputs.params, inputs.grads, state[0], rows

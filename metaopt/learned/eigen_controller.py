@@ -115,12 +115,15 @@ def control(
     count: jax.Array,
     progress: jax.Array,
     horizon: jax.Array,
+    step_size: float,
 ) -> tuple[Memory, Controls, jax.Array]:
     """`shapes` holds the rows, then the columns. The last result is a stacked `Shaping`."""
     rows, columns = shapes
     entries, is_matrix = rows * columns, np.float32(rows > 1)
     constants = _Constants(*np.float32(_Constants()) * jnp.exp(2 * theta["constants"]))
     power = sizes.gradient_squared / entries
+    # Without a gradient a tensor rests, or its old momentum would drive it on at full length.
+    activity = power / (power + TINY)
     floor = jnp.where(
         is_matrix, constants.matrix_floor**2 / shapes.max(0), constants.vector_floor**2
     )
@@ -143,10 +146,17 @@ def control(
             *(is_matrix * (side / entries / 3 + 0.5) for side in (last.log_left, last.log_right)),
         ]
     )
-    signals = _signals(jnp.tanh(measured), jnp.log(sensitivity), shapes, count, progress, horizon)
+    signals = jnp.concatenate(
+        [
+            _basic_signals(shapes, progress, horizon),
+            jnp.tanh(measured),
+            _pooled_signals(jnp.tanh(measured[:4]), jnp.log(sensitivity), is_matrix, activity),
+            _other_signals(shapes, count, progress),
+        ]
+    )
 
     schedule = (1 - progress) ** constants.decay_power * -jnp.expm1(-count / constants.warmup_steps)
-    base_rate = 0.7 * schedule * jax.lax.rsqrt(horizon)
+    base_rate = 0.7 * step_size * activity * schedule * jax.lax.rsqrt(horizon)
     restraint = jnp.minimum(constants.growth_restraint, 1) * growth / 2
     rate = base_rate * jnp.exp(theta["rate"] @ signals + 0.2 * signals[_BASIC_SIGNALS - 1])
     length = rate * jnp.sqrt(size * entries) * jnp.exp(-restraint) * (0.5 + 0.5 * is_matrix)
@@ -156,7 +166,15 @@ def control(
     radial_rate = jnp.minimum(0.6 * base_rate * jnp.exp(2.5 * outputs[-2]), 0.1)
     # The leak bounds the total, or a separable problem would grow its weights without end.
     radial_step = is_matrix * radial_rate * (radial - memory.radial_total / constants.radial_limit)
-    decay = is_matrix * 5 * outputs[-1] * (1 - progress) / jnp.maximum(horizon, 50)
+    decay = (
+        is_matrix
+        * step_size
+        * activity
+        * 5
+        * outputs[-1]
+        * (1 - progress)
+        / jnp.maximum(horizon, 50)
+    )
 
     memory = Memory(memory.feedback, averages, first_size, peak, memory.radial_total + radial_step)
     controls = Controls(length, radial_step + decay, jax.lax.rsqrt(mean_power + TINY))
@@ -185,30 +203,34 @@ def _averages(
     return (1 - forgetting) * memory.averages + forgetting * jnp.stack(latest)
 
 
-def _signals(
-    measured: jax.Array,
-    log_sensitivity: jax.Array,
-    shapes: np.ndarray,
-    count: jax.Array,
-    progress: jax.Array,
-    horizon: jax.Array,
-) -> jax.Array:
-    """Rows of about -1 to 1, the basic ones first. None depends on the gradient's scale."""
+def _rows(signals: list[Any], tensors: int) -> jax.Array:
+    """A signal runs from about -1 to 1, and does not depend on the gradient's scale."""
+    return jnp.stack([jnp.broadcast_to(jnp.float32(row), tensors) for row in signals])
+
+
+def _basic_signals(shapes: np.ndarray, progress: jax.Array, horizon: jax.Array) -> jax.Array:
+    """With the first measured one, the coherence, these set the shaping and the shrinkage."""
     rows, columns = shapes
-    is_matrix = np.float32(rows > 1)
-    share = is_matrix / max(is_matrix.sum(), np.float32(1))
-    time = 2 * progress - 1
-    signals = [
-        *(1.0, time, jnp.tanh(jnp.log(horizon / _TYPICAL_HORIZON) / 1.5), 1 - is_matrix),
-        is_matrix * np.tanh(np.log(rows / columns) / 2),
-        *measured,
-        *measured[:4] @ share,
-        is_matrix * jnp.tanh((log_sensitivity - log_sensitivity @ share) / 4),
-        *(time**2 - 1 / 3, 15 / (count + 15)),
-        is_matrix * np.tanh(np.log(shapes.min(0) / 24) / 2),
-        np.tanh(np.log((is_matrix.sum() + 1) / 5)),
-    ]
-    return jnp.stack([jnp.broadcast_to(jnp.float32(row), rows.shape) for row in signals])
+    length = jnp.tanh(jnp.log(horizon / _TYPICAL_HORIZON) / 1.5)
+    aspect = (rows > 1) * np.tanh(np.log(rows / columns) / 2)
+    return _rows([1.0, 2 * progress - 1, length, rows == 1, aspect], len(rows))
+
+
+def _pooled_signals(
+    measured: jax.Array, log_sensitivity: jax.Array, is_matrix: Any, activity: jax.Array
+) -> jax.Array:
+    """Means over the matrices that have a finite gradient, and each one's place among them."""
+    values = jnp.concatenate([measured, log_sensitivity[None]])
+    counts = (is_matrix * activity > 0.5) & jnp.isfinite(values).all(0)
+    *means, typical = jnp.where(counts, values, 0).sum(1) / jnp.float32(counts.sum()).clip(1)
+    return _rows([*means, is_matrix * jnp.tanh((log_sensitivity - typical) / 4)], len(activity))
+
+
+def _other_signals(shapes: np.ndarray, count: jax.Array, progress: jax.Array) -> jax.Array:
+    is_matrix = shapes[0] > 1
+    width = is_matrix * np.tanh(np.log(shapes.min(0) / 24) / 2)
+    depth = np.tanh(np.log((is_matrix.sum() + 1) / 5))
+    return _rows([(2 * progress - 1) ** 2 - 1 / 3, 15 / (count + 15), width, depth], len(width))
 
 
 def _shaping(outputs: jax.Array, count: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """A task from a data file alone: a character model for text, an MLP for an `.npz`."""
 
+import unicodedata
 import zipfile
 import zlib
 from functools import partial
@@ -24,7 +25,7 @@ def from_file(path: Path) -> Supervised:
 
 
 def _from_text(path: Path) -> Supervised:
-    text = files.read_text(path, "text file", _MOST_TEXT_BYTES)
+    text = unicodedata.normalize("NFC", files.read_text(path, "text file", _MOST_TEXT_BYTES))
     if not text.strip():
         raise MetaoptError(f"The text file {path} is empty.")
     if len(text) < (needed := 20 * (_CONTEXT + 1)):
