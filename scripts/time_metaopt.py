@@ -46,9 +46,9 @@ def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
     steps_at_once = 1 if devices.on_cpu() else 10
     phases: Figures = collections.defaultdict(float)
 
-    def note(event: str, seconds: float, **_: Any) -> None:
+    def note(event: str, duration_secs: float, **_: Any) -> None:
         if event.endswith("backend_compile_duration"):
-            phases["compiler_s"] += seconds
+            phases["compiler_s"] += duration_secs
 
     jax.monitoring.register_event_duration_secs_listener(note)
     with tempfile.TemporaryDirectory() as out:
@@ -95,7 +95,7 @@ def scaling() -> Figures:
         return np.array([np.median(seconds), memory])
 
     base, figures = measure(), {}
-    larger = {
+    larger: dict[str, dict[str, Any]] = {
         "pairs": {"pairs": 10 * mesh.padded(2)},
         "window": {"window": 200},
         "parameters": {"tasks": "fashion8_mlp32:width=10"},

@@ -122,11 +122,8 @@ class Eigen(Architecture):
                 x = orthogonalize_whitened(x, self.ns_steps)
             x = x * jnp.outer(jnp.exp(-s.left_after * left), jnp.exp(-s.right_after * right))
         white = g * whitening
-        feedback = Feedback(
-            *(white * other * whitening for other in (g, old.fast, old.slow)),
-            (new.fast * whitening) ** 2,
-            *logs,
-        )
+        agreements = [white * other * whitening for other in (g, old.fast, old.slow)]
+        feedback = Feedback._make([*agreements, (new.fast * whitening) ** 2, *logs])
         sums = sum_each([x * x, *feedback])
         direction = new.rotate_out(x).reshape(param.shape)
         return length * jax.lax.rsqrt(sums[0] + TINY) * direction + shrinkage * param, new, sums[1:]

@@ -56,8 +56,12 @@ class Shaping(NamedTuple):
 
 
 _LOGS = 5
-_SHAPING_START = np.float32(Shaping(0.3, 0.03, 0.05, 0.025, 3e-3, 0.1, 0.4, 0.45, 0.45, 0.17, 0.17))
-_SHAPING_REACH = np.float32(Shaping(1.6, 2.0, 2.0, 2.0, 4.0, 0.7, 1.2, 0.4, 0.4, 0.3, 0.3))
+_SHAPING_START = np.array(
+    Shaping(0.3, 0.03, 0.05, 0.025, 3e-3, 0.1, 0.4, 0.45, 0.45, 0.17, 0.17), np.float32
+)
+_SHAPING_REACH = np.array(
+    Shaping(1.6, 2.0, 2.0, 2.0, 4.0, 0.7, 1.2, 0.4, 0.4, 0.3, 0.3), np.float32
+)
 _MOST_FORGETTING = 0.9
 
 
@@ -120,7 +124,7 @@ def control(
     """`shapes` holds the rows, then the columns. The last result is a stacked `Shaping`."""
     rows, columns = shapes
     entries, is_matrix = rows * columns, np.float32(rows > 1)
-    constants = _Constants(*np.float32(_Constants()) * jnp.exp(2 * theta["constants"]))
+    constants = _Constants(*np.array(_Constants(), np.float32) * jnp.exp(2 * theta["constants"]))
     power = sizes.gradient_squared / entries
     # Without a gradient a tensor rests, or its old momentum would drive it on at full length.
     activity = power / (power + TINY)
@@ -237,6 +241,6 @@ def _shaping(outputs: jax.Array, count: jax.Array) -> jax.Array:
     start, shift = _SHAPING_START[:, None], _SHAPING_REACH[:, None] * outputs
     positive = jnp.minimum(start * jnp.exp(shift), _MOST_FORGETTING)
     # At first these are plain means. The slow momentum fades in, and so warms the steps up.
-    is_mean = np.float32(Shaping(1, 0, 1, 1, *[0] * 7))[:, None]
+    is_mean = np.array(Shaping(1, 0, 1, 1, *[0] * 7), np.float32)[:, None]
     is_log = np.arange(len(start))[:, None] < _LOGS
     return jnp.where(is_log, jnp.maximum(positive, is_mean / count), start + shift)

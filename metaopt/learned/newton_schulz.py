@@ -1,5 +1,7 @@
 """Approximate orthogonalisation, by quintic Newton-Schulz iterations."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -34,7 +36,8 @@ def orthogonalize_whitened(matrix: jax.Array, steps: int) -> jax.Array:
         return orthogonalize_whitened(matrix.T, steps).T
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     for step, (linear, cubic, quintic) in enumerate((*_MINIMAX, *[_POLISH] * steps)[:steps]):
-        gram, scale = matrix @ matrix.T, 1.0
+        gram = matrix @ matrix.T
+        scale: Any = 1.0
         if step == 0:
             length = jnp.trace(gram) + 1e-16
             gram = gram / length  # or its fourth power could overflow
