@@ -81,13 +81,15 @@ page = [
     "[Benchmarking](benchmarking.md#method) explains the columns. `metaopt report baselines/NAME` "
     "gives\nthe full report, and `scripts/write_leaderboard.py` rewrites this page.",
     "These runs had `XLA_FLAGS=--xla_cpu_use_fusion_emitters=false`, which on JAX 0.10 compiles "
-    "sooner\nand steps a little slower. Step times on this machine vary by about 30%.",
+    "sooner\nand steps slower. Step times on this machine drift by 50% and more between runs, and so do\n"
+    "the speed-ups in time.",
     section(
         "Held-out tasks",
         ["held_out", "celo"],
         [*tables.rankings(held_out), by_task(held_out, "pretrained")],
     ),
     section("Other horizons", ["long"], [by_size(read("long"), "pretrained")]),
+    "The reference runs at one budget only here, so `>1.00` just says that its loss is higher.",
     section("Eight times the width", ["wide"], [by_size(read("wide"), "pretrained")]),
     section("Every optimizer, on `quick`", ["zoo"], tables.rankings(read("zoo"))),
     "`pretrained` was meta-trained on two of the three `quick` tasks, so its row is no "
