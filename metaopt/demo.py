@@ -9,11 +9,12 @@ from metaopt.benchmark.contestants import Contestant
 
 __all__ = ["run"]
 
-_TASKS = ("digits_mlp", "china_autoencoder")
+# Neither can be learned by heart, where the log of a batch's loss would reward overconfidence.
+_TASKS = ("digits_convnet", "china_pixels")
 _STEPS = 100
 
 
-def run(out: files.PathLike = "runs/demo", outer_steps: int = 140) -> benchmark.Results:
+def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.Results:
     """Meta-trains `eigen` from scratch, then benchmarks it beside its start and tuned baselines."""
     trained = outer_train.train(
         out=out,
@@ -24,9 +25,9 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 140) -> benchmark.
         min_horizon=_STEPS * 3 // 4,
         max_horizon=_STEPS * 5 // 4,
         pairs=4,
-        checkpoint_every=70,
+        checkpoint_every=50,
         sigma=0.1,
-        outer_optimizer="adamw:weight_decay=0.2,b1=0.7,b2=0.98",
+        outer_optimizer="adamw:weight_decay=0.5,b1=0.7,b2=0.98",
         outer_rate=0.025,
         outer_steps=outer_steps,
         decay_steps=outer_steps,

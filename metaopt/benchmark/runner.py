@@ -17,7 +17,8 @@ from metaopt.trees import Tree
 
 _CURVE_POINTS = 10
 _ACCELERATOR_RUNS_PER_DEVICE = 16
-_KEYS_AT_ONCE = 50
+_KEYS_AT_ONCE = 10
+_MOST_BYTES_DRAWN_AHEAD = 1 << 19
 
 Scores = dict[str, list[float]]
 """From `split/metric` to its value at each point of a run."""
@@ -47,16 +48,20 @@ class Runner:
     def _advance(self, common: Any, run: Any) -> tuple[Any, tuple[Tree, Tree]]:
         (theta, data, (base_seed, start, stop)), (tuned, seed, state) = common, run
         optimizer = self._contestant.build(theta, tuned, state.num_steps)
-        key = seed_key(base_seed, seed, 1)
+        task, key = self._arena.task, seed_key(base_seed, seed, 1)
 
         def stretch(number: jax.Array, state: OptState) -> OptState:
             first = start + number * _KEYS_AT_ONCE
             # On a CPU, hashing one key at a time would take a fifth of a small model's step.
             indices = first + jnp.arange(_KEYS_AT_ONCE, dtype=first.dtype)
             keys = jax.vmap(lambda index: inner.step_keys(jax.random.fold_in(key, index)))(indices)
+            batches = jax.vmap(functools.partial(inner.draw_batch, task, data))(keys)
+            if trees.nbytes(batches) > _MOST_BYTES_DRAWN_AHEAD:
+                batches = None
 
             def step(index: jax.Array, state: OptState) -> OptState:
-                return inner.train_step(self._arena.task, optimizer, state, data, keys[index])[0]
+                drawn = jax.tree.map(lambda leaf: leaf[index], (keys, batches))
+                return inner.train_step(task, optimizer, state, data, *drawn)[0]
 
             return jax.lax.fori_loop(0, jnp.minimum(stop - first, _KEYS_AT_ONCE), step, state)
 
