@@ -24,6 +24,7 @@ __all__ = ["configure", "connect"]
 _AXIS = "instances"
 _LAUNCHER_PROCESS_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 _HEARTBEAT_SECONDS = 20
+_ALIGNMENT = 64
 
 
 def configure(cpu_devices: int | None = None) -> None:
@@ -119,11 +120,18 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def quicker_cpu_compile(mostly_products: bool) -> dict[str, Any]:
-    """Compiler options for when every core is compiling already."""
+def compiler_options(hurry: bool = False, few_loops: bool = False) -> dict[str, Any]:
+    """For a program of many small kernels. `hurry` gives up some speed to compile sooner.
+
+    `few_loops` says that little of the program's time goes to elementwise loops.
+    """
+    if not on_cpu() or jax.config.values["jax_disable_most_optimizations"]:
+        return {}
+    if not hurry:  # level 3 unrolls more, and its code is both slower and slower to make
+        return {"xla_backend_optimization_level": 2}
     options = {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 1}
     # The older emitters compile 40% sooner, but can halve the speed of elementwise code.
-    if mostly_products and jax.__version_info__ < (0, 11):
+    if few_loops and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 
@@ -178,7 +186,8 @@ class Mesh:
         return jax.lax.axis_index(_AXIS) * local_count + jnp.arange(local_count)
 
     def replicate(self, tree: Tree) -> Tree:
-        return jax.tree.map(functools.partial(_place, self.replicated), tree)
+        arrays = jax.tree.map(_aligned, tree) if on_cpu() else tree
+        return jax.tree.map(functools.partial(_place, self.replicated), arrays)
 
     def shard(self, tree: Tree) -> Tree:
         return jax.tree.map(functools.partial(_place, self.sharded), tree)
@@ -202,6 +211,15 @@ class Mesh:
 
 def _identity(tree: Tree) -> Tree:
     return tree
+
+
+def _aligned(leaf: Any) -> np.ndarray:
+    """A copy that all CPU devices read in place. NumPy gives a large one huge pages."""
+    leaf = np.asarray(leaf)
+    memory = np.empty(leaf.nbytes + _ALIGNMENT, np.uint8)
+    aligned = np.ndarray(leaf.shape, leaf.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    aligned[...] = leaf
+    return aligned
 
 
 def _place(sharding: NamedSharding, leaf: Any) -> jax.Array:

@@ -23,24 +23,12 @@ def step_keys(key: jax.Array) -> jax.Array:
     return jax.random.split(key, 3)
 
 
-def draw_batch(task: Task, data: Tree, keys: jax.Array) -> Tree:
-    return task.batch(data, keys[0], "train")
-
-
 def train_step(
-    task: Task,
-    optimizer: Optimizer,
-    state: OptState,
-    data: Tree,
-    keys: jax.Array,
-    batch: Tree = None,
+    task: Task, optimizer: Optimizer, state: OptState, data: Tree, keys: jax.Array
 ) -> tuple[OptState, jax.Array]:
-    """One update on one batch, with `step_keys`. Returns the loss from before the update.
-
-    `batch` is the result of `draw_batch`, for a caller that has it already.
-    """
-    _, loss_key, update_key = keys
-    batch = draw_batch(task, data, keys) if batch is None else batch
+    """One update on one batch, with `step_keys`. Returns the loss from before the update."""
+    batch_key, loss_key, update_key = keys
+    batch = task.batch(data, batch_key, "train")
     model_state = optimizer.get_state(state)
 
     def gradient_at(params: Tree) -> tuple[jax.Array, Tree, Tree]:

@@ -37,14 +37,13 @@ def by_size(results: Results, optimizer: str) -> tables.Table:
     for task in results.record.tasks:
         standing = results.standing(optimizer, variant=task.variant)
         cells = [results.cell(name, task.name) for name in (optimizer, reference)]
-        outcomes = [cell.outcome for cell in cells if cell.outcome]
         row = [
             task.name,
             f"{task.parameters:,}",
             f"{task.steps:,}",
             str(standing.by_task[task.name]),
         ]
-        row.append(" / ".join(f"{1e3 * (o.step_seconds or 0):.3g}" for o in outcomes))
+        row.append(" / ".join(f"{1e3 * c.timing.step_seconds:.3g}" for c in cells if c.timing))
         for split in ("train/loss", "valid/loss"):
             row.append(" / ".join(tables.final(cell, split) for cell in cells))
         rows.append(row)

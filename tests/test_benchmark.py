@@ -163,7 +163,7 @@ def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
         batched = benchmark.run(out=tmp_path / name, memory_gib=limit, devices=2, **options)
         assert sizes == {2 * size} and not batched.failures
         ours, theirs = (r.cell("sgd", "bowl.py:task").outcome for r in (batched, plain))
-        assert ours.tuned == theirs.tuned and ours.step_seconds > 0
+        assert ours.tuned == theirs.tuned and batched.cell("sgd", "bowl.py:task").timing
         assert_close(ours.finals("train/loss"), theirs.finals("train/loss"), rtol=1e-2)
 
 

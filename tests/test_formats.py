@@ -37,7 +37,9 @@ def test_version_1_run_continues(tmp_path, monkeypatch):
 
 def test_version_1_results_open():
     results = Results.read(V1 / "results.json")
-    assert results.standing("sgd:learning_rate=0.04").speedup == pytest.approx(2, rel=0.05)
+    standing = results.standing("sgd:learning_rate=0.04")
+    assert standing.speedup == pytest.approx(2, rel=0.05)
+    assert list(standing.wall_clock) == ["bowl.py:task"]
 
 
 @given(WORDS, st.dictionaries(WORDS, st.one_of(SCALARS, st.tuples(SCALARS, SCALARS)), min_size=1))

@@ -50,7 +50,11 @@ class Arena:
         def on_device(common: Tree, runs: Tree) -> Tree:
             return devices.map_instances(functools.partial(function, common), runs)
 
-        return jax.jit(self.mesh.per_device(on_device), donate_argnums=(1,) if donate else ())
+        return jax.jit(
+            self.mesh.per_device(on_device),
+            donate_argnums=(1,) if donate else (),
+            compiler_options=devices.compiler_options(),
+        )
 
     def data_at(self, step: int) -> Tree:
         chunk = step // self.family.steps_per_chunk if self.family.steps_per_chunk else 0

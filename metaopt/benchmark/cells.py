@@ -3,18 +3,19 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import pydantic
 
 from metaopt import devices, files
-from metaopt.benchmark import records, tuning
+from metaopt.benchmark import records, timing, tuning
 from metaopt.benchmark.arena import Arena
 from metaopt.benchmark.contestants import Contestant
-from metaopt.benchmark.records import Cell, Outcome, TrialRecord
+from metaopt.benchmark.records import Cell, Outcome, Timing, TrialRecord
 from metaopt.benchmark.runner import Run, Runner, curve_steps
 from metaopt.benchmark.settings import METHOD
 
@@ -22,6 +23,8 @@ _FIRST_TUNING_SEED = 1 << 30
 _RETUNING_GRID = 3
 _NOT_IN_KEY = ("references", "max_budget", "tune_learned")
 _PROCEDURE_VERSION = 1  # raise it when the same programs would be tuned or scored differently
+
+_Stored = TypeVar("_Stored", Outcome, Timing)
 
 
 class Measurement:
@@ -63,19 +66,37 @@ class Measurement:
                 outcome = self._outcome(steps, outcome.tuned)
                 self.cell.other_budgets.append(outcome)
 
+    def time(self, reference: "Measurement") -> None:
+        def measure() -> Timing:
+            other = None if reference is self else reference._single_run()
+            return timing.measure(self._single_run(), other, self._settings.steps)
+
+        inputs = ["timing", reference._runner.fingerprint, reference is self, self._settings.steps]
+        self.cell.timing = self._cached(Timing, inputs, measure)
+
+    def _single_run(self) -> timing.RunSteps:
+        assert self.cell.outcome is not None
+        return self._runner.single_run(self.cell.outcome.tuned)
+
     def _outcome(self, steps: int, neighbour: dict[str, float] | None) -> Outcome:
         method = [getattr(self._settings, name) for name in METHOD if name not in _NOT_IN_KEY]
+        inputs = [repr(self._space), steps, method]
+        return self._cached(Outcome, inputs, lambda: self._measure(steps, neighbour))
+
+    def _cached(
+        self, kind: type[_Stored], inputs: list[Any], make: Callable[[], _Stored]
+    ) -> _Stored:
         hardware = devices.hardware() | {"devices": None, "jax": jax.__version__}
-        inputs = [_PROCEDURE_VERSION, self._runner.fingerprint, repr(self._space), steps, method]
-        key = hashlib.sha256(json.dumps([*inputs, hardware]).encode()).hexdigest()
-        path, outcome = self._cache / f"{key[:32]}.json", None
+        text = json.dumps([_PROCEDURE_VERSION, self._runner.fingerprint, *inputs, hardware])
+        path = self._cache / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
+        result = None
         with contextlib.suppress(OSError, pydantic.ValidationError):
-            outcome = Outcome.model_validate_json(path.read_bytes())
-        if devices.on_any_process(outcome is None) or outcome is None:
-            outcome = self._measure(steps, neighbour)
+            result = kind.model_validate_json(path.read_bytes())
+        if devices.on_any_process(result is None) or result is None:
+            result = make()
             if devices.is_main_process():
-                files.write_atomically(path, outcome.model_dump_json())
-        return outcome
+                files.write_atomically(path, result.model_dump_json())
+        return result
 
     def _measure(self, steps: int, neighbour: dict[str, float] | None) -> Outcome:
         trials, is_main = self._tune(steps, neighbour), neighbour is None
@@ -91,7 +112,6 @@ class Measurement:
                 name: [list(map(records.stored, result[name])) for result in results]
                 for name in results[0]
             },
-            step_seconds=self._runner.step_seconds(tuned) if is_main else None,
         )
 
     def _tune(self, steps: int, neighbour: dict[str, float] | None) -> list[tuning.Trial]:

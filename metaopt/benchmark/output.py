@@ -101,7 +101,10 @@ def _csv(results: Results) -> str:
                     row[f"time speedup over {reference}"] = standing.wall_clock.get(task.name)
             if outcome := cell.outcome:
                 row["diverged"] = int(np.isinf(outcome.scores(results.settings)).sum())
-                row |= {"trials": len(outcome.trials), "step_seconds": outcome.step_seconds}
+                row |= {
+                    "trials": len(outcome.trials),
+                    "step_seconds": cell.timing and cell.timing.step_seconds,
+                }
                 row |= {"state_bytes": cell.state_bytes} | outcome.tuned
                 for name in outcome.curves:
                     mean = float(np.array(outcome.finals(name), float).mean())

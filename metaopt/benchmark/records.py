@@ -41,7 +41,6 @@ class Outcome(pydantic.BaseModel):
     curve_steps: list[int]
     curves: dict[str, list[list[Value]]]
     """From `split/metric` to a row for each seed."""
-    step_seconds: float | None = None
 
     def finals(self, name: str) -> list[Value]:
         return [row[-1] for row in self.curves[name]]
@@ -50,6 +49,14 @@ class Outcome(pydantic.BaseModel):
         """The final score for each seed. A run whose loss is not finite has failed."""
         failed = [loss is None for loss in self.finals(f"{settings.split}/loss")]
         return np.where(failed, np.inf, signed(self.finals(score_name(settings)), settings))
+
+
+class Timing(pydantic.BaseModel):
+    """A training step of one run on one device."""
+
+    step_seconds: pydantic.PositiveFloat
+    over_reference: pydantic.PositiveFloat
+    """Its time over that of the first reference that works on the task, timed in turns."""
 
 
 class Cell(pydantic.BaseModel):
@@ -62,6 +69,7 @@ class Cell(pydantic.BaseModel):
     gradients_per_step: int = 1
     state_bytes: int = 0
     outcome: Outcome | None = None
+    timing: Timing | None = None
     other_budgets: list[Outcome] = []
     """For a reference: retuned runs of other lengths."""
     error: str | None = None

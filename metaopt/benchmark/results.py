@@ -115,9 +115,7 @@ class Results:
         by_task = {task: match.speedup() for task, match in matches.items()}
         wall_clock = {}
         for task, speedup in by_task.items():
-            ours, theirs = (
-                _seconds_per_gradient(self.cell(o, task)) for o in (optimizer, reference)
-            )
+            ours, theirs = (_time_per_gradient(self.cell(o, task)) for o in (optimizer, reference))
             if ours and theirs:
                 wall_clock[task] = speedup.value * theirs / ours
         values = [speedup.value for speedup in by_task.values()]
@@ -143,10 +141,8 @@ class Results:
         )
 
 
-def _seconds_per_gradient(cell: Cell) -> float | None:
-    if cell.outcome is None or cell.outcome.step_seconds is None:
-        return None
-    return cell.outcome.step_seconds / cell.gradients_per_step
+def _time_per_gradient(cell: Cell) -> float | None:
+    return cell.timing.over_reference / cell.gradients_per_step if cell.timing else None
 
 
 def merge(paths: Sequence[files.PathLike]) -> Results:

@@ -10,15 +10,14 @@ import numpy as np
 
 from metaopt import devices, inner, trees
 from metaopt.base import OptState
-from metaopt.benchmark import timing
 from metaopt.benchmark.arena import Arena, hash_program, seed_key
 from metaopt.benchmark.contestants import Contestant
+from metaopt.benchmark.timing import RunSteps
 from metaopt.trees import Tree
 
 _CURVE_POINTS = 10
 _ACCELERATOR_RUNS_PER_DEVICE = 16
 _KEYS_AT_ONCE = 10
-_MOST_BYTES_DRAWN_AHEAD = 1 << 19
 
 Scores = dict[str, list[float]]
 """From `split/metric` to its value at each point of a run."""
@@ -55,13 +54,9 @@ class Runner:
             # On a CPU, hashing one key at a time would take a fifth of a small model's step.
             indices = first + jnp.arange(_KEYS_AT_ONCE, dtype=first.dtype)
             keys = jax.vmap(lambda index: inner.step_keys(jax.random.fold_in(key, index)))(indices)
-            batches = jax.vmap(functools.partial(inner.draw_batch, task, data))(keys)
-            if trees.nbytes(batches) > _MOST_BYTES_DRAWN_AHEAD:
-                batches = None
 
             def step(index: jax.Array, state: OptState) -> OptState:
-                drawn = jax.tree.map(lambda leaf: leaf[index], (keys, batches))
-                return inner.train_step(task, optimizer, state, data, *drawn)[0]
+                return inner.train_step(task, optimizer, state, data, keys[index])[0]
 
             return jax.lax.fori_loop(0, jnp.minimum(stop - first, _KEYS_AT_ONCE), step, state)
 
@@ -100,7 +95,7 @@ class Runner:
         mesh, limit = self._arena.mesh, self._arena.settings.memory_gib
         if devices.on_cpu():
             return mesh.size
-        report = self._single_run[0].memory_analysis()
+        report = self._unbatched[0].memory_analysis()
         # A state, the weights that it gives out, and the next batch's state.
         each = 3 * trees.nbytes(self._state_shapes) + getattr(report, "temp_size_in_bytes", 0)
         budget = limit * 2**30 if limit else mesh.bytes_per_device() / 2
@@ -113,7 +108,7 @@ class Runner:
         }
         tuned, seeds = arena.mesh.shard((tuned, np.array([run.seed for run in runs], np.int32)))
         weights = arena.init(np.int32(arena.settings.seed), seeds)
-        common = self._contestant.theta, np.int32(horizon)
+        common = self._theta, np.int32(horizon)
         return tuned, seeds, self._start_all(common, (tuned, weights))
 
     def _common(self, start: int, stop: int) -> Any:
@@ -123,14 +118,14 @@ class Runner:
     def train(self, runs: Sequence[Run], horizon: int, curves: bool = False) -> list[Scores]:
         """Each run's last score on the split that counts; with `curves`, all splits throughout."""
         results: list[Scores] = []
-        waiting: list[Callable[[], list[Scores]]] = []
+        finish: Callable[[], list[Scores]] = list
         for first in range(0, len(runs), self._batch_size):
             batch = list(runs[first : first + self._batch_size])
             padding = [batch[0]] * (self._batch_size - len(batch))
-            waiting.append(self._launch(batch + padding, horizon, curves))
-            if len(waiting) > 1:  # a batch behind, so that no device waits for the host
-                results += waiting.pop(0)()
-        return [*results, *(scores for finish in waiting for scores in finish())][: len(runs)]
+            # A batch behind, so that no device waits for the host.
+            finish_previous, finish = finish, self._launch(batch + padding, horizon, curves)
+            results += finish_previous()
+        return [*results, *finish()][: len(runs)]
 
     def _launch(self, runs: list[Run], horizon: int, curves: bool) -> Callable[[], list[Scores]]:
         """Starts a batch, and returns the function that waits for its scores."""
@@ -160,36 +155,31 @@ class Runner:
         return finish
 
     @functools.cached_property
-    def _single_run(self) -> tuple[Any, Any]:
+    def _unbatched(self) -> tuple[Any, Any]:
         common = jax.device_get(self._common(0, 0))
         run = self._example, np.int32(0), self._state_shapes
         return jax.jit(self._advance, donate_argnums=1).lower(common, run).compile(), common
 
-    def step_seconds(self, tuned: dict[str, float]) -> float:
-        """The time of a training step of one run on one device, compiling apart."""
-        horizon = self._arena.settings.steps
-        runs = [Run(tuned, 0)] * self._batch_size
-        carry = self._begin(runs, horizon)
+    def single_run(self, tuned: dict[str, float]) -> RunSteps:
+        """One run on one device, to be timed."""
         arena = self._arena
-        if devices.on_cpu():  # each device has a single run already
-            theta, data, _ = self._common(0, 0)
-
-            def advance(numbers: tuple[int, ...], carry: Any) -> Any:
-                common = theta, data, arena.on_devices(*numbers)
-                return self._advance_all((common, arena.on_devices(True)), carry)
-
-        else:
-            compiled, (theta, data, _) = self._single_run[0], jax.device_put(self._single_run[1])
+        carry = self._begin([Run(tuned, 0)] * self._batch_size, arena.settings.steps)
+        theta, data, _ = self._common(0, 0)
+        if not devices.on_cpu():  # where each device has a single run already
+            theta, data, _ = jax.device_put(self._unbatched[1])
             carry = jax.tree.map(lambda leaf: leaf[0], arena.mesh.gather(carry))
-
-            def advance(numbers: tuple[int, ...], carry: Any) -> Any:
-                return compiled((theta, data, np.array(numbers, np.int32)), carry)
 
         def run_steps(start: int, stop: int) -> None:
             nonlocal carry
-            carry, _ = jax.block_until_ready(advance((arena.settings.seed, start, stop), carry))
+            numbers = arena.settings.seed, start, stop
+            if devices.on_cpu():
+                common = theta, data, arena.on_devices(*numbers)
+                carry, _ = self._advance_all((common, arena.on_devices(True)), carry)
+            else:
+                carry, _ = self._unbatched[0]((theta, data, np.array(numbers, np.int32)), carry)
+            jax.block_until_ready(carry)
 
-        return timing.seconds_per_step(run_steps, horizon)
+        return run_steps
 
 
 def curve_steps(horizon: int) -> list[int]:

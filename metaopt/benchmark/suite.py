@@ -158,13 +158,15 @@ def _measure(
                 raise  # a lost host: the others could not agree on going on
             cells[label].error = f"{type(error).__name__}: {error}".strip()[:500]
 
-    for contestant in everyone:
-        announce(f"{contestant.label} on {task}")
-        with recording_failure(contestant.label):
-            measurement = Measurement(arena, contestant, cache)
-            cells[contestant.label] = measurement.cell
-            if contestant.label in references:
-                kept[contestant.label] = measurement
+    by_label = {contestant.label: contestant for contestant in everyone}
+    for label in dict.fromkeys([*references, *by_label]):  # the others are timed beside a reference
+        announce(f"{label} on {task}")
+        with recording_failure(label):
+            measurement = Measurement(arena, by_label[label], cache)
+            cells[label] = measurement.cell
+            measurement.time(next(iter(kept.values()), measurement))
+            if label in references:
+                kept[label] = measurement
     outcomes = [cell.outcome for cell in cells.values() if cell.outcome]
     scores = np.array([outcome.scores(arena.settings) for outcome in outcomes])
     for label in references:

@@ -93,7 +93,7 @@ def task_details(results: Results, task: TaskRecord) -> Table:
         row += [final(cell, name) for name in names]
         if outcome := cell.outcome:
             tuned = ", ".join(f"{key}={value:.3g}" for key, value in outcome.tuned.items())
-            milliseconds = 1e3 * (outcome.step_seconds or np.nan)
+            milliseconds = 1e3 * (cell.timing.step_seconds if cell.timing else np.nan)
             row += [
                 f"{milliseconds:.3g}",
                 f"{cell.state_bytes / max(task.parameters, 1):.3g}",

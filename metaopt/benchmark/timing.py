@@ -1,27 +1,41 @@
-"""Times a training step."""
+"""Times a training step, beside the reference's."""
 
+import statistics
 import time
 from collections.abc import Callable
 
 from metaopt import devices
+from metaopt.benchmark.records import Timing
 
-_TOTAL_SECONDS = 0.3
-_TIMINGS = 5
+_STRETCH_SECONDS = 0.04
+_ROUNDS = 7
+
+RunSteps = Callable[[int, int], None]
+"""Takes a run from one step to another, and returns when it is there."""
 
 
-def seconds_per_step(run_steps: Callable[[int, int], None], horizon: int) -> float:
-    """The best of a few stretches. `run_steps(start, stop)` returns when its steps are done."""
-    # Whole tens of steps, since some rules do extra work at every tenth; the first ten warm up.
-    done, length = 0, 10
-    timings: list[float] = []
-    while len(timings) < _TIMINGS:
+class _Stopwatch:
+    def __init__(self, run_steps: RunSteps, horizon: int) -> None:
+        # Whole tens of steps, since some rules do extra work at every tenth; the first ten warm up.
+        self._run_steps, self._done, self._length = run_steps, 0, 10
+        self.seconds_per_step()
+        while self._length < horizon and devices.on_any_process(
+            self.seconds_per_step() * self._length < _STRETCH_SECONDS
+        ):
+            self._length *= 2
+
+    def seconds_per_step(self) -> float:
         began = time.perf_counter()
-        run_steps(done, done + length)
-        seconds = time.perf_counter() - began
-        is_short = seconds < _TOTAL_SECONDS / _TIMINGS and length < horizon
-        if done == 0 or devices.on_any_process(is_short):
-            done, length = done + length, length * (2 if done else 1)
-        else:
-            timings.append(seconds / length)
-            done += length
-    return min(timings)
+        self._run_steps(self._done, self._done + self._length)
+        self._done += self._length
+        return (time.perf_counter() - began) / self._length
+
+
+def measure(run: RunSteps, reference: RunSteps | None, horizon: int) -> Timing:
+    """The two take turns, so that a machine whose speed drifts slows both alike."""
+    watches = [_Stopwatch(one, horizon) for one in (run, reference) if one]
+    rounds = [[watch.seconds_per_step() for watch in watches] for _ in range(_ROUNDS)]
+    return Timing(
+        step_seconds=statistics.median(times[0] for times in rounds),
+        over_reference=statistics.median(times[0] / times[-1] for times in rounds),
+    )

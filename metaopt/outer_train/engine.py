@@ -80,18 +80,15 @@ class Engine:
         """Compiles, each family alone and several at a time, and places the first state."""
         for family in self._problem.families:
             jax.eval_shape(family.representative().normalize, np.float32(1))  # may run a probe
-        is_suite = devices.on_cpu() and len(self._families) >= _SUITE_SIZE
-        mostly_products = getattr(self._problem.architecture, "mostly_products", False)
-        options = devices.quicker_cpu_compile(mostly_products) if is_suite else None
         with concurrent.futures.ThreadPoolExecutor(_COMPILER_THREADS) as pool:
             jobs: list[concurrent.futures.Future[Any]] = []
 
-            def compile_soon(traced: Any) -> Callable[..., Any]:
-                job = pool.submit(traced.lower().compile, options)
+            def compile_soon(traced: Any, takes_inner_steps: bool) -> Callable[..., Any]:
+                job = pool.submit(traced.lower().compile, self._options(takes_inner_steps))
                 jobs.append(job)
                 return lambda *arguments: job.result()(*arguments)
 
-            first_state = None if snapshot else compile_soon(self._first_state)
+            first_state = None if snapshot else compile_soon(self._first_state, False)
             with jax.default_matmul_precision(self._problem.recipe.precision):
                 self._dispatch = self._build_dispatch(compile_soon)
         reports = [job.result().memory_analysis() for job in jobs]
@@ -104,7 +101,13 @@ class Engine:
             placed = self._mesh.replicate(snapshot["shared"]), self._mesh.shard(padded)
             self._state = trees.wrap_keys(placed, self._state)
 
-    def _build_dispatch(self, compile_soon: Callable[[Any], Any]) -> Callable[..., Any]:
+    def _options(self, takes_inner_steps: bool) -> dict[str, Any]:
+        if not takes_inner_steps:
+            return devices.compiler_options(hurry=True, few_loops=True)
+        mostly_products = getattr(self._problem.architecture, "mostly_products", False)
+        return devices.compiler_options(len(self._families) >= _SUITE_SIZE, mostly_products)
+
+    def _build_dispatch(self, compile_soon: Callable[[Any, bool], Any]) -> Callable[..., Any]:
         problem, mesh = self._problem, self._mesh
         shared, data = _placed((self._state[0], self._data), mesh.replicated)
         particles = _placed(self._state[1], mesh.sharded)
@@ -114,15 +117,15 @@ class Engine:
             many = functools.partial(_many_steps, advances, update, self.steps_per_dispatch)
             shardings = (mesh.replicated, mesh.sharded), mesh.replicated
             jitted = jax.jit(many, donate_argnums=0, out_shardings=shardings)
-            return compile_soon(jitted.trace((shared, particles), data, np.int32(1)))
+            return compile_soon(jitted.trace((shared, particles), data, np.int32(1)), True)
         compiled, rows = [], []
         for advance, *arguments in zip(advances, data, particles, strict=True):
             jitted = jax.jit(advance, donate_argnums=2, out_shardings=mesh.sharded)
             traced = jitted.trace(shared, *arguments)
-            compiled.append(compile_soon(traced))
+            compiled.append(compile_soon(traced, True))
             rows.append(_placed(traced.out_info[1], mesh.sharded))
         jitted = jax.jit(lambda *a: _with_step_axis(*update(*a)), out_shardings=mesh.replicated)
-        compiled_update = compile_soon(jitted.trace(shared, rows))
+        compiled_update = compile_soon(jitted.trace(shared, rows), False)
         return lambda state, data, count: _one_step(compiled, compiled_update, state, data)
 
     def run(self, done: int, most: int) -> tuple[int, Tree]:
