@@ -43,13 +43,12 @@ def serve(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_downloads_once_and_refuses_a_changed_file(serve):
+def test_downloads_once_and_refuses_a_changed_file(serve, tmp_path):
     remote = serve("a.bin", CONTENT)
-    path = download.locate(remote)
-    assert download.locate(remote).read_bytes() == CONTENT
-    path.write_bytes(b"other data")
+    assert download.read(remote) == download.read(remote) == CONTENT
+    (tmp_path / "set" / "a.bin").write_bytes(b"other data")
     with pytest.raises(MetaoptError, match="fails its checksum"):
-        download.locate(remote)
+        download.read(remote)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_downloads_once_and_refuses_a_changed_file(serve):
 )
 def test_a_bad_reply_leaves_nothing(sent, message, serve, tmp_path):
     with pytest.raises(MetaoptError, match=f"{message}.*Save http"):
-        download.locate(serve("a.bin", CONTENT, sent))
+        download.read(serve("a.bin", CONTENT, sent))
     assert not list((tmp_path / "set").iterdir())
 
 
@@ -70,7 +69,7 @@ def test_idx_images_are_resized_by_area(serve):
         gzip.compress(bytes(16) + image.tobytes() * 20),
         gzip.compress(bytes(8) + bytes(range(20))),
     )
-    remotes = [serve(str(index), content) for index, content in enumerate([images, labels] * 2)]
+    remotes = [serve(f"{index}.gz", part) for index, part in enumerate([images, labels] * 2)]
     data = published.idx_images("set", remotes, side=8).load()
     assert [arrays["y"].tolist() for arrays in data.values()] == [
         list(range(18)),

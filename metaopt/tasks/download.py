@@ -39,46 +39,45 @@ def data_folder() -> Path:
     return Path(os.environ.get("METAOPT_DATA") or files.cache_folder() / "data").expanduser()
 
 
-def locate(remote: RemoteFile) -> Path:
-    """The file, checked: from the data folder, else from its system package, else downloaded."""
+def read(remote: RemoteFile) -> bytes:
+    """Checked and gunzipped: from the data folder, else its system package, else downloaded."""
     target = data_folder() / remote.folder / remote.name
     places = [target, data_folder() / remote.name]
     if remote.system_folder:
         places.append(Path(remote.system_folder) / remote.name)
     for path in places:
         if path.is_file():
-            if not _matches(path, remote):
+            if (content := _checked_content(path, remote)) is None:
                 raise MetaoptError(
                     f"{path} fails its checksum ({remote.checksum}): it is damaged, or other "
                     "data. Replace it, or remove it to have it downloaded."
                 )
-            return path
+            return content
     try:
         if os.environ.get("METAOPT_OFFLINE", "0") not in ("", "0"):
             raise OSError("METAOPT_OFFLINE is set")
-        _download(remote, target)
+        return _download(remote, target)
     except (OSError, http.client.HTTPException) as error:
         package = f", or run `apt install {remote.system_package}`" if remote.system_package else ""
         raise MetaoptError(
             f"The data set {remote.folder} is missing, and downloading it failed ({error}). "
             f"Save {remote.url} in {target.parent} (METAOPT_DATA sets the data folder){package}."
         ) from error
-    return target
 
 
-def _matches(path: Path, remote: RemoteFile) -> bool:
-    algorithm, expected = remote.checksum.split(":")
-    digest = hashlib.new(algorithm, usedforsecurity=False)
+def _checked_content(path: Path, remote: RemoteFile) -> bytes | None:
+    stored = path.read_bytes()
     try:
-        with gzip.open(path) if remote.checksum_unpacked else path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        content = gzip.decompress(stored) if remote.name.endswith(".gz") else stored
     except (gzip.BadGzipFile, EOFError, zlib.error):
-        return False
-    return digest.hexdigest() == expected
+        return None
+    algorithm, expected = remote.checksum.split(":")
+    covered = content if remote.checksum_unpacked else stored
+    digest = hashlib.new(algorithm, covered, usedforsecurity=False).hexdigest()
+    return content if digest == expected else None
 
 
-def _download(remote: RemoteFile, target: Path) -> None:
+def _download(remote: RemoteFile, target: Path) -> bytes:
     target.parent.mkdir(parents=True, exist_ok=True)
     console = rich.console.Console(stderr=True)
     with (
@@ -94,6 +93,7 @@ def _download(remote: RemoteFile, target: Path) -> None:
                 progress.advance(bar, file.write(block))
             if file.tell() < promised:
                 raise OSError(f"the reply was cut at {file.tell():,} of {promised:,} bytes")
-        if not _matches(partial, remote):
+        if (content := _checked_content(partial, remote)) is None:
             raise OSError(f"the reply fails its checksum, {remote.checksum}")
         partial.replace(target)
+    return content

@@ -1,13 +1,14 @@
 """Published data sets, which come from the data folder or a download."""
 
 import functools
-import gzip
+import io
 import tarfile
 
 import numpy as np
 
+from metaopt.tasks import download
 from metaopt.tasks.datasets import Arrays, Dataset, Splits, ascii_text
-from metaopt.tasks.download import RemoteFile, locate
+from metaopt.tasks.download import RemoteFile
 
 _IDX_FILES = (
     *("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
@@ -78,10 +79,10 @@ def idx_images(name: str, remotes: list[RemoteFile], side: int = 28) -> Dataset:
     """MNIST or Fashion-MNIST in [0, 1], resized by averaging over areas."""
 
     def read(images: RemoteFile, labels: RemoteFile) -> Arrays:
-        x = np.frombuffer(gzip.decompress(locate(images).read_bytes()), np.uint8, offset=16)
-        y = np.frombuffer(gzip.decompress(locate(labels).read_bytes()), np.uint8, offset=8)
+        x = np.frombuffer(download.read(images), np.uint8, offset=16)
+        y = np.frombuffer(download.read(labels), np.uint8, offset=8)
         weights = _area_weights(28, side)
-        blocks = np.array_split(x.reshape(-1, 28, 28), 16)  # bounds the float copy
+        blocks = np.array_split(x.reshape(-1, 28, 28), 256)  # a float copy fits the cache
         x = np.concatenate([weights @ block @ (weights.T / 255) for block in blocks])
         return {"x": x[..., None], "y": y.astype(np.int32)}
 
@@ -100,7 +101,7 @@ def cifar10(remote: RemoteFile = CIFAR10_FILE) -> Dataset:
         return {"x": np.ascontiguousarray(x), "y": records[:, 0].astype(np.int32)}
 
     def load() -> Splits:
-        with tarfile.open(locate(remote)) as archive:
+        with tarfile.open(fileobj=io.BytesIO(download.read(remote))) as archive:
             contents = {
                 member.name.rpartition("/")[2]: file.read()
                 for member in archive
@@ -113,7 +114,7 @@ def cifar10(remote: RemoteFile = CIFAR10_FILE) -> Dataset:
 
 
 def shakespeare(length: int) -> Dataset:
-    return ascii_text("shakespeare", lambda: locate(SHAKESPEARE_FILE).read_text("utf-8"), length)
+    return ascii_text("shakespeare", lambda: download.read(SHAKESPEARE_FILE).decode(), length)
 
 
 FASHION8 = idx_images("fashion_mnist", FASHION_FILES, side=8)
