@@ -1,5 +1,6 @@
 """Small pytree helpers."""
 
+import collections
 import hashlib
 import math
 from typing import Any
@@ -59,6 +60,26 @@ def digest(tree: Tree) -> str:
         state.update(f"{path}{leaf.shape}{leaf.dtype}".encode())
         state.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
     return state.hexdigest()[:16]
+
+
+def pack(tree: Tree) -> dict[str, jax.Array]:
+    """All leaves of each dtype as one vector."""
+    by_dtype = collections.defaultdict(list)
+    for leaf in jax.tree.leaves(unwrap_keys(jax.tree.map(jnp.asarray, tree))):
+        by_dtype[leaf.dtype.name].append(leaf.ravel())
+    return {name: jnp.concatenate(leaves) for name, leaves in by_dtype.items()}
+
+
+def unpack(vectors: dict[str, jax.Array], template: Tree) -> Tree:
+    """The inverse of `pack`."""
+    used = dict.fromkeys(vectors, 0)
+
+    def take(like: Any) -> jax.Array:
+        name = like.dtype.name
+        start, used[name] = used[name], used[name] + like.size
+        return jax.lax.slice(vectors[name], (start,), (used[name],)).reshape(like.shape)
+
+    return wrap_keys(jax.tree.map(take, jax.eval_shape(unwrap_keys, template)), template)
 
 
 def _is_key(leaf: Any) -> bool:

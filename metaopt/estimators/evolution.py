@@ -15,12 +15,13 @@ from jax.flatten_util import ravel_pytree
 from metaopt import devices, trees
 from metaopt.control import anywhere
 from metaopt.errors import check_flag, check_positive
-from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state
+from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll
 from metaopt.trees import Tree
 
 
 class Pair(NamedTuple):
     sides: Tree
+    """Both states, packed: each leaf would add kernels to compile to every loop around it."""
     weight: jax.Array
     clock: Clock
 
@@ -51,7 +52,8 @@ class _Antithetic(Estimator):
         return difference
 
     def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Pair:
-        sides = jax.tree.map(lambda x: jnp.stack([x, x]), blank_state(unroll, theta, key))
+        shapes = jax.eval_shape(lambda: trees.pack(unroll.init(theta, key)))
+        sides = jax.tree.map(lambda x: jnp.zeros((2, *x.shape), x.dtype), shapes)
         return Pair(sides, jnp.zeros_like(ravel_pytree(theta)[0]), Clock.start(self.stagger, key))
 
     def step(
@@ -61,13 +63,20 @@ class _Antithetic(Estimator):
         flat, unravel = ravel_pytree(theta)
         fresh = self.sigma * jax.random.normal(noise_key, flat.shape, flat.dtype)
         noise, weight = self._noise(fresh, particle)
-        thetas = jax.vmap(unravel)(jnp.stack([flat + noise, flat - noise]))
+        thetas = jnp.stack([flat + noise, flat - noise])
+        init = jax.jit(unroll.init)  # so that it is traced once
 
-        def run_side(theta: Tree, state: Tree) -> tuple[Tree, _Tally]:
+        def run_side(flat_theta: jax.Array, packed: Tree) -> tuple[Tree, _Tally]:
+            theta = unravel(flat_theta)
+            shapes = init.eval_shape(theta, init_key)
             # Restarts happen between windows: inside the loop, vmap would run `init` at every step.
-            restart = particle.clock.restart
-            state = jax.lax.cond(restart, lambda: unroll.init(theta, init_key), lambda: state)
-            return self._run(unroll, theta, state, run_key)
+            state = jax.lax.cond(
+                particle.clock.restart,
+                lambda: init(theta, init_key),
+                lambda: trees.unpack(packed, shapes),
+            )
+            state, tally = self._run(unroll, theta, state, run_key)
+            return trees.pack(state), tally
 
         sides, tally = devices.map_instances(run_side, thetas, particle.sides)
         steps, diverged = tally.steps.max(), tally.diverged.any()

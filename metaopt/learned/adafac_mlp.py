@@ -66,7 +66,6 @@ class AdafacMLP(Architecture):
             return step, moments
 
         outer_layers = [text for text in (self.input_layers, self.output_layers) if text]
-        is_hidden = inputs.stacks.describe(
-            lambda path, _: not any(text in path for text in outer_layers)
-        )
-        return inputs.stacks.map(one, inputs.params, inputs.grads, state, is_hidden)
+        stacks = inputs.stacks
+        is_hidden = stacks.describe(lambda path, _: not any(text in path for text in outer_layers))
+        return stacks.map(one, inputs.params, inputs.grads, state, stacks.split_rows(is_hidden))

@@ -76,9 +76,9 @@ class Eigen(Architecture):
         stacks, count, horizon = inputs.stacks, inputs.iteration + 1, inputs.num_steps
         # Past the end of the run, the last step's rate holds.
         progress = jnp.minimum(inputs.iteration, horizon - 1) / horizon
-        shapes = np.concatenate(stacks.describe(lambda _, shape: _matrix_shape(shape))).T
+        shapes = stacks.describe(lambda _, shape: _matrix_shape(shape)).T
         sums = stacks.map(_sizes, inputs.params, inputs.grads)
-        sizes = Sizes(*jnp.float32(jnp.concatenate(sums)).T)
+        sizes = Sizes(*jnp.float32(stacks.join_rows(sums)).T)
         memory, controls, shaping = eigen_controller.control(
             theta, state[1], sizes, shapes, count, progress, horizon, self.step_size
         )
@@ -92,7 +92,7 @@ class Eigen(Architecture):
         statistics = occasionally(
             is_due, lambda old: stacks.map(Statistics.refreshed, old), statistics
         )
-        feedback = jnp.float32(jnp.concatenate(feedback)).T
+        feedback = jnp.float32(stacks.join_rows(feedback)).T
         return steps, (statistics, memory._replace(feedback=feedback))
 
     def _move(

@@ -139,9 +139,8 @@ def control(
     mean_power, by_fast, by_slow, coherence, radial, radial_power = averages
     # An unrelated gradient gives a power of 1. Where the loss ignores the scale, this stays at 0.
     radial = radial * jax.lax.rsqrt(radial_power + 0.01)
-    growth = jnp.log(size / first_size)
+    growth, last = jnp.log(size / first_size), Feedback(*memory.feedback)
 
-    last = Feedback(*memory.feedback)
     measured = jnp.stack(
         [
             *(jnp.log(coherence + 1e-4) + 1.5, 10 * by_fast, 50 * by_slow),
@@ -167,22 +166,21 @@ def control(
 
     heads = jnp.concatenate([theta["shaping"], theta["shrinkage"]])
     outputs = jnp.tanh(heads @ signals[:_BASIC_SIGNALS])
-    radial_rate = jnp.minimum(0.6 * base_rate * jnp.exp(2.5 * outputs[-2]), 0.1)
-    # The leak bounds the total, or a separable problem would grow its weights without end.
-    radial_step = is_matrix * radial_rate * (radial - memory.radial_total / constants.radial_limit)
-    decay = (
-        is_matrix
-        * step_size
-        * activity
-        * 5
-        * outputs[-1]
-        * (1 - progress)
-        / jnp.maximum(horizon, 50)
-    )
+    radial_step = is_matrix * _radial_step(outputs[-2], base_rate, radial, memory, constants)
+    decay = is_matrix * step_size * activity * 5 * outputs[-1] * (1 - progress)
+    decay = decay / jnp.maximum(horizon, 50)
 
     memory = Memory(memory.feedback, averages, first_size, peak, memory.radial_total + radial_step)
     controls = Controls(length, radial_step + decay, jax.lax.rsqrt(mean_power + TINY))
     return memory, controls, _shaping(outputs[:-2], count)
+
+
+def _radial_step(
+    output: jax.Array, base_rate: Any, radial: jax.Array, memory: Memory, constants: _Constants
+) -> jax.Array:
+    """The leak bounds the total, or a separable problem would grow its weights without end."""
+    rate = jnp.minimum(0.6 * base_rate * jnp.exp(2.5 * output), 0.1)
+    return rate * (radial - memory.radial_total / constants.radial_limit)
 
 
 def _averages(

@@ -101,21 +101,20 @@ class AdafactorInputs(NamedTuple):
 
     def channels(self, extended: bool, rms_eps: float = 1e-6, vector_eps: float = 1e-6) -> Channels:
         """F28, or with `extended` F30, in their published order."""
-        g, (m, (v,), rows, columns) = self.grad, self.moments
+        g, (m, v, rows, columns) = self.grad[None], self.moments
         u = jax.lax.rsqrt(v + rms_eps)
         if columns is None or self.row_factor is None or self.column_factor is None:
             columns = rows
-            factored_g = [*(g * _safe_rsqrt(rows + 1e-9))]
-            factored_m = [*(m * jax.lax.rsqrt(rows + vector_eps))]
+            factored_g = g * _safe_rsqrt(rows + 1e-9)
+            factored_m = m * jax.lax.rsqrt(rows + vector_eps)
         else:
-            factors = [r * c for r, c in zip(self.row_factor, self.column_factor, strict=True)]
-            factored_g = [g * factor for factor in factors]
-            factored_m = [one * factor for one, factor in zip(m, factors, strict=True)]
+            # Not one shared factor, which XLA would store whole.
+            factored_g, factored_m = (x * self.row_factor * self.column_factor for x in (g, m))
         return [
             g,
             *([jnp.clip(g, -0.1, 0.1)] if extended else []),
-            *(self.param, *m, v, *(one * u for one in m), u, *factored_g),
+            *(self.param[None], m, v, m * u, u, factored_g),
             *([g * u] if extended else []),
-            *(*rows, *columns, *jax.lax.rsqrt(rows + 1e-8), *jax.lax.rsqrt(columns + 1e-8)),
-            *factored_m,
+            *(rows, columns, jax.lax.rsqrt(rows + 1e-8), jax.lax.rsqrt(columns + 1e-8)),
+            factored_m,
         ]

@@ -38,7 +38,7 @@ class MLP(Architecture):
             step, _ = apply_mlp(
                 layers,
                 (grad, param, momenta),
-                lambda block: [block[0], block[1], *block[2]],
+                lambda block: [block[0][None], block[1][None], block[2]],
                 lambda outputs, _: features.base_step(outputs, self.step_mult, self.exp_mult),
             )
             return step, momenta

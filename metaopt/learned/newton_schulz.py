@@ -1,7 +1,5 @@
 """Approximate orthogonalisation, by quintic Newton-Schulz iterations."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -37,13 +35,15 @@ def orthogonalize_whitened(matrix: jax.Array, steps: int) -> jax.Array:
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     for step, (linear, cubic, quintic) in enumerate((*_MINIMAX, *[_POLISH] * steps)[:steps]):
         gram = matrix @ matrix.T
-        scale: Any = 1.0
-        if step == 0:
-            length = jnp.trace(gram) + 1e-16
-            gram = gram / length  # or its fourth power could overflow
-        square = gram @ gram
-        if step == 0:
-            bound = (jnp.sum(square * square) + 1e-16) ** -0.25
-            gram, square, scale = bound * gram, bound**2 * square, jnp.sqrt(bound / length)
+        gram, square, scale = (gram, gram @ gram, 1.0) if step else _normalized_powers(gram)
         matrix = (scale * (linear * identity + cubic * gram + quintic * square)) @ matrix
     return matrix
+
+
+def _normalized_powers(gram: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The Gram matrix and its square after the matrix is scaled, and that scale."""
+    length = jnp.trace(gram) + 1e-16
+    gram = gram / length  # or its fourth power could overflow
+    square = gram @ gram
+    bound = (jnp.sum(square * square) + 1e-16) ** -0.25
+    return bound * gram, bound**2 * square, jnp.sqrt(bound / length)

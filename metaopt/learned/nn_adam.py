@@ -64,6 +64,6 @@ class NNAdam(Architecture):
         steps, moments, statistics = stacks.map(
             _adam, inputs.params, inputs.grads, moments, stacks.split_rows(controls)
         )
-        output, lstm = recurrent.step_lstm(theta["lstm"], jnp.concatenate(statistics), lstm)
+        output, lstm = recurrent.step_lstm(theta["lstm"], stacks.join_rows(statistics), lstm)
         controls = controls + self.output_scale * recurrent.linear(theta["to_controls"], output)
         return steps, (moments, jnp.clip(controls, _LOWEST / 10, _HIGHEST / 10), lstm)

@@ -19,6 +19,7 @@ from metaopt.learned.tensors import sum_each
 from metaopt.trees import Tree
 
 Channels = Sequence[jax.Array]
+"""Inputs come in groups, with a leading axis of channels. Each output is one channel."""
 
 _CPU_PRODUCT_BLOCK = 1 << 10
 _CPU_SUM_BLOCK = 1 << 15
@@ -40,7 +41,7 @@ def apply_mlp(
     """`head(outputs, inputs)` at every entry, and the mean of the last hidden layer.
 
     The first leaf of `inputs` has the tensor's shape. The others end in axes that broadcast to it.
-    `channels` must work entry by entry, and give one array for each row of the first weights.
+    `channels` must work entry by entry, and give one channel for each row of the first weights.
     """
     shape = jax.tree.leaves(inputs)[0].shape
     size, (weights, bias) = math.prod(shape), layers[0]
@@ -55,12 +56,12 @@ def apply_mlp(
         return head(outputs, inputs), hidden
     scaled = normalized(mean_squares(inputs, channels))
     if is_narrow:
-        outputs, hidden = _by_sums(scaled, channels(inputs))
+        outputs, hidden = _by_sums(scaled, _apart(channels(inputs)))
         return head(outputs, inputs), hidden
 
     def write_block(carry: Any, block: Tree, start: Any, share: float) -> Any:
         x = channels(block)
-        outputs, hidden = _by_products(scaled, _as_matrix(x), x[0].shape)
+        outputs, hidden = _by_products(scaled, _as_matrix(x), x[0].shape[1:])
         result = jax.lax.dynamic_update_slice_in_dim(
             carry[0], head(outputs, block), start, blocks.axis
         )
@@ -76,13 +77,13 @@ def mean_squares(inputs: Tree, channels: Callable[[Tree], Channels]) -> jax.Arra
     """Of each channel, with the arguments of `apply_mlp`."""
     blocks = _Blocks(jax.tree.leaves(inputs)[0].shape, _CPU_SUM_BLOCK)
     if blocks.is_whole:
-        return _mean_squares_together(channels(inputs))
+        return _mean_squares_together(_apart(channels(inputs)))
 
     def add(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
-        return total + share * jnp.stack([jnp.mean(x * x) for x in channels(block)])
+        return total + share * jnp.stack([jnp.mean(x * x) for x in _apart(channels(block))])
 
     example = jax.eval_shape(channels, inputs)
-    return blocks.fold(add, jnp.zeros(len(example), example[0].dtype), inputs)
+    return blocks.fold(add, jnp.zeros(sum(map(len, example)), example[0].dtype), inputs)
 
 
 class _Blocks:
@@ -140,7 +141,14 @@ def _mean_squares_together(channels: Channels) -> jax.Array:
 
 
 def _as_matrix(channels: Channels) -> jax.Array:
-    return jnp.stack([channel.ravel() for channel in jnp.broadcast_arrays(*channels)])
+    shape = channels[0].shape[1:]
+    return jnp.concatenate(
+        [jnp.broadcast_to(x, (len(x), *shape)).reshape(len(x), -1) for x in channels]
+    )
+
+
+def _apart(channels: Channels) -> Channels:
+    return [row for group in channels for row in group]
 
 
 def _by_products(

@@ -54,7 +54,7 @@ def _statistics(param: jax.Array, grad: jax.Array, m: jax.Array, v: jax.Array) -
 def _channels(block: Any) -> Channels:
     grad, param, m, v = block
     u = jax.lax.rsqrt(v + 1e-6)
-    return [grad, param, jnp.log(jnp.abs(param) + 1e-8), *m, *v, *(m * u), *u]
+    return [grad[None], param[None], jnp.log(jnp.abs(param) + 1e-8)[None], m, v, m * u, u]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,8 @@ class RNNMLP(Architecture):
         stacks, count = inputs.stacks, inputs.iteration + 1
         limit = _CLIP_FACTOR * state.gradient_size / (1 - _CLIP_DECAY**count)
         grads = [jnp.clip(group, -limit, limit) for group in inputs.grads]
-        size = jnp.sqrt(1e-8 + jnp.concatenate(stacks.map(lambda g: jnp.mean(g * g), grads)).mean())
+        squares = stacks.map(lambda g: jnp.mean(g * g), grads)
+        size = jnp.sqrt(1e-8 + stacks.join_rows(squares).mean())
 
         mean = _LOSS_DECAY * state.loss_mean + (1 - _LOSS_DECAY) * inputs.loss
         variance = _LOSS_DECAY * state.loss_variance + (1 - _LOSS_DECAY) * (mean - inputs.loss) ** 2
@@ -110,7 +111,7 @@ class RNNMLP(Architecture):
         v = stacks.map(
             lambda old, g: features.average(old, g * g, _DECAYS), state.second_moments, grads
         )
-        first, last = map(jnp.concatenate, stacks.map(_statistics, inputs.params, grads, m, v))
+        first, last = map(stacks.join_rows, stacks.map(_statistics, inputs.params, grads, m, v))
         from_lstm, loss_features = (
             jnp.tile(x, (stacks.count, 1)) for x in (state.from_lstm, loss_features)
         )
@@ -137,7 +138,7 @@ class RNNMLP(Architecture):
             m,
             v,
             lstm,
-            jnp.concatenate(from_mlp),
+            stacks.join_rows(from_mlp),
             linear(theta["to_lstm"], output).mean(0),
             mean,
             variance,

@@ -4,7 +4,7 @@ import collections
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,17 @@ def is_vector(shape: tuple[int, ...]) -> bool:
     return math.prod(shape[:-1]) == 1
 
 
+class _Group(NamedTuple):
+    shape: tuple[int, ...]
+    members: list[int]
+
+    @property
+    def is_stacked(self) -> bool:
+        return len(self.members) > 1
+
+
 class Stacks:
-    """The leaves of a tree, grouped by shape. A group's arrays share a leading axis.
+    """The leaves of a tree, grouped by shape. A group of several has a leading axis.
 
     With `pool_vectors`, all scalars and vectors form one group, padded with zeros to one length.
     """
@@ -38,68 +47,72 @@ class Stacks:
         by_shape = collections.defaultdict(list)
         for index, shape in enumerate(self._shapes):
             by_shape[(longest,) if pool_vectors and is_vector(shape) else shape].append(index)
-        self._groups: list[list[int]] = []
-        self._group_shapes: list[tuple[int, ...]] = []
+        self._groups: list[_Group] = []
         for shape, members in by_shape.items():
             stay_apart = math.prod(shape) >= _LARGE and len(members) <= _FEW
-            groups = [[index] for index in members] if stay_apart else [members]
-            self._groups += groups
-            self._group_shapes += [shape] * len(groups)
+            parts = [[index] for index in members] if stay_apart else [members]
+            self._groups += [_Group(shape, part) for part in parts]
 
     def stack(self, tree: Tree) -> list[jax.Array]:
         def fit(leaf: jax.Array, shape: tuple[int, ...]) -> jax.Array:
             return leaf if leaf.shape == shape else jnp.pad(leaf.ravel(), (0, shape[0] - leaf.size))
 
         leaves = jax.tree.leaves(tree)
-        return [
-            jnp.stack([fit(leaves[i], shape) for i in group])
-            for shape, group in zip(self._group_shapes, self._groups, strict=True)
-        ]
+        fitted = ([fit(leaves[i], group.shape) for i in group.members] for group in self._groups)
+        return [jnp.stack(members) if len(members) > 1 else members[0] for members in fitted]
 
     def unstack(self, groups: Sequence[jax.Array]) -> Tree:
         def cut(leaf: jax.Array, shape: tuple[int, ...]) -> jax.Array:
             return leaf if leaf.shape == shape else leaf[: math.prod(shape)].reshape(shape)
 
-        leaves = {
-            index: cut(leaf, self._shapes[index])
-            for members, group in zip(self._groups, groups, strict=True)
-            for index, leaf in zip(members, jnp.unstack(group), strict=True)
-        }
+        leaves = {}
+        for group, array in zip(self._groups, groups, strict=True):
+            members = _unstack(array) if group.is_stacked else [array]
+            for index, leaf in zip(group.members, members, strict=True):
+                leaves[index] = cut(leaf, self._shapes[index])
         return jax.tree.unflatten(self._structure, [leaves[index] for index in range(self.count)])
 
-    def describe(self, fact: Callable[[str, tuple[int, ...]], Any]) -> list[np.ndarray]:
-        """`fact(path, shape)` of each tensor, in groups."""
-        return [
-            np.array([fact(self._paths[i], self._shapes[i]) for i in group], np.float32)
-            for group in self._groups
-        ]
+    def describe(self, fact: Callable[[str, tuple[int, ...]], Any]) -> np.ndarray:
+        """`fact(path, shape)` as one row for each tensor."""
+        order = [index for group in self._groups for index in group.members]
+        return np.array([fact(self._paths[i], self._shapes[i]) for i in order], np.float32)
 
-    def split_rows(self, rows: jax.Array) -> list[jax.Array]:
-        """The inverse of concatenating groups that hold one row for each tensor."""
-        return jnp.split(rows, np.cumsum([len(group) for group in self._groups])[:-1])
+    def join_rows(self, groups: Sequence[jax.Array]) -> jax.Array:
+        """One row for each tensor, from results of `map` that have one shape."""
+        pairs = zip(self._groups, groups, strict=True)
+        return jnp.concatenate([rows if group.is_stacked else rows[None] for group, rows in pairs])
+
+    def split_rows(self, rows: jax.Array | np.ndarray) -> list[jax.Array]:
+        """The inverse of `join_rows`."""
+        parts = jnp.split(rows, np.cumsum([len(group.members) for group in self._groups])[:-1])
+        return [part if len(part) > 1 else part[0] for part in parts]
 
     def map(self, function: Callable[..., Any], *arguments: Sequence[Tree]) -> Any:
         """Calls `function` for each tensor. Each argument, and each result, is a list of groups."""
-        results = [
-            _map_group(function, len(members), math.prod(shape), given)
-            for members, shape, *given in zip(
-                self._groups, self._group_shapes, *arguments, strict=True
-            )
-        ]
+
+        def over(group: _Group, *given: Tree) -> Any:
+            if not group.is_stacked:
+                return function(*given)
+            if math.prod(group.shape) >= _FILLS_CACHE:
+                return devices.map_instances(function, *given)
+            return jax.vmap(function)(*given)
+
+        results = [over(*row) for row in zip(self._groups, *arguments, strict=True)]
         if results and type(results[0]) is tuple:
             return tuple(list(column) for column in zip(*results, strict=True))
         return results
 
 
-def _map_group(function: Callable[..., Any], count: int, size: int, arguments: list[Tree]) -> Any:
-    if count == 1 and size >= _LARGE:  # XLA would compute a state twice: squeezed, and not
-        return jax.vmap(function)(*arguments)
-    if count == 1:
-        result = function(*jax.tree.map(lambda x: jax.lax.squeeze(x, (0,)), arguments))
-        return jax.tree.map(lambda x: jax.lax.expand_dims(x, (0,)), result)
-    if size >= _FILLS_CACHE:
-        return devices.map_instances(function, *arguments)
-    return jax.vmap(function)(*arguments)
+def _unstack(stack: jax.Array) -> Sequence[jax.Array]:
+    """On a CPU, XLA compiles a kernel for each constant index, but one for all computed ones."""
+    if len(stack) <= _FEW or not devices.on_cpu():
+        return jnp.unstack(stack)
+    index, count = jax.lax.optimization_barrier((np.uint32(0), np.uint32(len(stack))))
+    members = []
+    for _ in range(len(stack)):
+        members.append(jax.lax.dynamic_index_in_dim(stack, index, keepdims=False))
+        index = jax.lax.rem(index + 1, count)  # a plain sum would be fused into its readers
+    return members
 
 
 @jax.custom_jvp

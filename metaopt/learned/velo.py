@@ -95,7 +95,7 @@ class _Steered(Architecture):
         history, loss_features = history.updated(inputs)
         progress = jnp.tanh(10 * (inputs.iteration / inputs.num_steps - _MILESTONES))
         common = jnp.tile(jnp.concatenate([progress, loss_features]), (stacks.count, 1))
-        own = jnp.concatenate(stacks.map(self._statistics, inputs.params, summaries))
+        own = stacks.join_rows(stacks.map(self._statistics, inputs.params, summaries))
         x = jnp.concatenate([common, own], 1)
         x = linear(controller["own"], x) + jax.nn.relu(linear(controller["pooled"], x)).max(0)
         output, lstm = recurrent.step_lstm(controller["lstm"], x, lstm)
@@ -138,9 +138,9 @@ class VeLO(_Steered):
 
         def deviations(block: tuple[jax.Array, ...]) -> list[jax.Array]:
             second_moment, momenta = block
+            centre = centres.reshape(-1, *[1] * second_moment.ndim)
             # As published, the second moment's spread is taken around the momenta's means.
-            pairs = zip([*momenta, *[second_moment] * 3], [*centres] * 2, strict=True)
-            return [x - centre for x, centre in pairs]
+            return [momenta - centre, second_moment - centre]
 
         spreads = mean_squares((moments.second_moment[0], moments.momenta), deviations)
         return jnp.concatenate([mean, spreads])
