@@ -79,9 +79,6 @@ page = [
     "# Leaderboards",
     "[Benchmarking](benchmarking.md#method) explains the columns. `metaopt report baselines/NAME` "
     "gives\nthe full report, and `scripts/write_leaderboard.py` rewrites this page.",
-    "These runs had `XLA_FLAGS=--xla_cpu_use_fusion_emitters=false`, which on JAX 0.10 compiles "
-    "sooner\nand steps slower. Step times on this machine drift by 50% and more between runs, "
-    "and so do\nthe speed-ups in time.",
     section(
         "Held-out tasks",
         ["held_out", "celo"],
