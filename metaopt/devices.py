@@ -120,18 +120,23 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def compiler_options(hurry: bool = False, few_loops: bool = False) -> dict[str, Any]:
+def compiler_options(
+    hurry: bool = False, few_loops: bool = False, busy_devices: int = 1
+) -> dict[str, Any]:
     """For a program of many small kernels. `hurry` gives up some speed to compile sooner.
 
     `few_loops` says that little of the program's time goes to elementwise loops.
     """
     if not on_cpu() or jax.config.values["jax_disable_most_optimizations"]:
         return {}
-    if not hurry:  # level 3 unrolls more, and its code is both slower and slower to make
-        return {"xla_backend_optimization_level": 2}
-    options = {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 1}
+    # Level 3 unrolls more, and its code is both slower and slower to make.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1 if hurry else 2}
+    if busy_devices >= _cores():  # no core is free to share a loop with
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if hurry:
+        options["xla_cpu_parallel_codegen_split_count"] = 1
     # The older emitters compile 40% sooner, but can halve the speed of elementwise code.
-    if few_loops and jax.__version_info__ < (0, 11):
+    if hurry and few_loops and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 
@@ -162,7 +167,7 @@ class Mesh:
         if several_processes() and count not in (None, len(available)):
             raise MetaoptError(f"On several hosts, --devices must be all {len(available)}.")
         self._mesh = jax.sharding.Mesh(np.array(available[:count]), (_AXIS,))
-        self.size = self._mesh.size
+        self.size, self.local_size = self._mesh.size, len(self._mesh.local_devices)
         self.replicated = NamedSharding(self._mesh, PartitionSpec())
         self.sharded = NamedSharding(self._mesh, PartitionSpec(_AXIS))
 
@@ -205,7 +210,7 @@ class Mesh:
             total = psutil.virtual_memory().total
             with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
                 total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-            limit = total // len(self._mesh.local_devices)
+            limit = total // self.local_size
         return int(limit)
 
 

@@ -11,7 +11,7 @@ from helpers import DATA, ROOT, assert_close, random_theta, random_tree, traject
 
 import metaopt
 from metaopt import MetaoptError, learned
-from metaopt.learned import newton_schulz, per_parameter, tensors
+from metaopt.learned import entrywise_layers, newton_schulz, per_parameter, tensors
 from metaopt.learned.eigenbasis import Side, Statistics
 
 REFERENCE = DATA / "reference"
@@ -53,13 +53,16 @@ def moves(architecture, shapes, scale=1.0, theta=None, steps=3):
     [
         ("mlp", {}),
         ("adafac_mlp", {"nominal_step": 1e-3}),
+        ("adafac_mlp", {"hidden_size": 12}),
         ("rnn_mlp", {"lstm_size": 4, "hidden_size": 12}),
     ],
 )
 def test_blocks_and_fused_layers_equal_the_plain_computation(name, options, monkeypatch):
     architecture, shapes = learned.get(name, **options), {"k": (2, 11, 7)}
     plain = moves(architecture, shapes)
-    monkeypatch.setattr(per_parameter, "_SMALL", 4)
+    monkeypatch.setattr(entrywise_layers, "_SMALL", 4)
+    if name == "adafac_mlp":  # its channels have three shapes, which now stay apart
+        assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-7)
     for size in ("_CPU_PRODUCT_BLOCK", "_CPU_SUM_BLOCK", "_ALWAYS_WHOLE"):
         monkeypatch.setattr(per_parameter, size, 45)
     assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-7)

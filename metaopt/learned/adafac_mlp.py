@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from metaopt.learned import features
+from metaopt.learned.entrywise_layers import Channels
 from metaopt.learned.features import AdafactorInputs, Decays, Moments
-from metaopt.learned.per_parameter import Channels, apply_mlp
+from metaopt.learned.per_parameter import apply_mlp
 from metaopt.learned.rule import Architecture, Groups, Inputs, init_mlp, mlp_layers, with_constants
 from metaopt.learned.tensors import Stacks
 from metaopt.trees import Tree

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt.learned.per_parameter import Channels
+from metaopt.learned.entrywise_layers import Channels
 
 TIMESCALES = np.array([1, 3, 10, 30, 100, 300, 1000, 3000, 10000, 30000, 100000], np.float32)
 THREE_DECAYS = np.array([0.9, 0.99, 0.999], np.float32)

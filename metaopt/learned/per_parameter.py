@@ -2,11 +2,11 @@
 
 Each input channel is divided by its RMS over the tensor. That factor is folded into the first
 layer's weights. A large tensor is read twice: for the RMS values, then for the MLP. A narrow MLP
-is one fused loop. Everything else works in blocks, so that no channel is ever stored whole.
+is then one fused loop, and a wide one works in blocks, so that no channel is ever stored whole.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,21 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt import devices
+from metaopt.learned.entrywise_layers import (
+    Channels,
+    by_products,
+    by_shape,
+    by_sums,
+    is_worth_fusing,
+)
 from metaopt.learned.rule import Layers
 from metaopt.learned.tensors import sum_each
 from metaopt.trees import Tree
-
-Channels = Sequence[jax.Array]
-"""Inputs come in groups, with a leading axis of channels. Each output is one channel."""
 
 _CPU_PRODUCT_BLOCK = 1 << 10
 _CPU_SUM_BLOCK = 1 << 15
 _ACCELERATOR_BLOCK = 1 << 22
 _ALWAYS_WHOLE = 1 << 12
-# Up to this width a layer is written as sums, which fuse into one loop and beat a matrix product.
-_NARROW = 8
-# Up to this size, the fewest operations are the fastest.
-_SMALL = 512
 
 
 def apply_mlp(
@@ -44,24 +44,19 @@ def apply_mlp(
     `channels` must work entry by entry, and give one channel for each row of the first weights.
     """
     shape = jax.tree.leaves(inputs)[0].shape
-    size, (weights, bias) = math.prod(shape), layers[0]
-
-    def normalized(mean_squares: jax.Array) -> Layers:
-        return [(weights * jax.lax.rsqrt(eps + mean_squares)[:, None], bias), *layers[1:]]
-
-    blocks, is_narrow = _Blocks(shape, _CPU_PRODUCT_BLOCK), len(bias) <= _NARROW and size > _SMALL
-    if blocks.is_whole and not is_narrow:
-        matrix = _as_matrix(channels(inputs))
-        outputs, hidden = _by_products(normalized(jnp.mean(matrix**2, 1)), matrix, shape)
+    blocks, (weights, bias) = _Blocks(shape, _CPU_PRODUCT_BLOCK), layers[0]
+    is_fused = is_worth_fusing(layers, shape)
+    if blocks.is_whole and (devices.on_cpu() or not is_fused):
+        outputs, hidden = by_products(layers, channels(inputs), eps)
         return head(outputs, inputs), hidden
-    scaled = normalized(mean_squares(inputs, channels))
-    if is_narrow:
-        outputs, hidden = _by_sums(scaled, _apart(channels(inputs)))
+    scale = jax.lax.rsqrt(eps + mean_squares(inputs, channels))
+    scaled = [(weights * scale[:, None], bias), *layers[1:]]
+    if is_fused:
+        outputs, hidden = by_sums(scaled, _apart(channels(inputs)))
         return head(outputs, inputs), hidden
 
     def write_block(carry: Any, block: Tree, start: Any, share: float) -> Any:
-        x = channels(block)
-        outputs, hidden = _by_products(scaled, _as_matrix(x), x[0].shape[1:])
+        outputs, hidden = by_products(scaled, channels(block))
         result = jax.lax.dynamic_update_slice_in_dim(
             carry[0], head(outputs, block), start, blocks.axis
         )
@@ -123,57 +118,14 @@ class _Blocks:
         return visit(carry, whole * self._step, rest) if rest else carry
 
 
-def _by_shape(channels: Channels) -> list[list[int]]:
-    """The channels' indices, grouped by shape, the smallest first."""
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for index, channel in enumerate(channels):
-        groups.setdefault(channel.shape, []).append(index)
-    return [groups[shape] for shape in sorted(groups, key=math.prod)]
-
-
 def _mean_squares_together(channels: Channels) -> jax.Array:
     """In one loop for each shape: slower for each entry, but with far fewer operations."""
-    groups = _by_shape(channels)
+    groups = by_shape(channels)
     means = [
         sum_each([channels[i] ** 2 for i in group]) / channels[group[0]].size for group in groups
     ]
     return jnp.concatenate(means)[np.argsort(np.concatenate(groups))]
 
 
-def _as_matrix(channels: Channels) -> jax.Array:
-    shape = channels[0].shape[1:]
-    return jnp.concatenate(
-        [jnp.broadcast_to(x, (len(x), *shape)).reshape(len(x), -1) for x in channels]
-    )
-
-
 def _apart(channels: Channels) -> Channels:
     return [row for group in channels for row in group]
-
-
-def _by_products(
-    layers: Layers, x: jax.Array, shape: tuple[int, ...]
-) -> tuple[Channels, jax.Array]:
-    """The outputs, and the mean of the last hidden layer."""
-    for w, b in layers[:-1]:
-        x = jax.nn.relu(_product(w, x) + b[:, None])
-    w, b = layers[-1]
-    return list((_product(w, x) + b[:, None]).reshape(-1, *shape)), x.mean(1)
-
-
-def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
-    """As `_by_products`. Small channels come first, to be summed before they are broadcast."""
-    order = [index for group in _by_shape(channels) for index in group]
-    terms = [(index, channels[index]) for index in order]
-    for w, b in layers:
-        hidden = [x for _, x in terms]
-        outputs = [
-            sum((w[index, unit] * x for index, x in terms), b[unit]) for unit in range(len(b))
-        ]
-        terms = list(enumerate(map(jax.nn.relu, outputs)))
-    return outputs, jnp.stack([x.mean() for x in hidden])
-
-
-def _product(w: jax.Array, x: jax.Array) -> jax.Array:
-    """w' x. XLA would fold the transpose into the product, which rules out its fastest kernels."""
-    return jax.lax.optimization_barrier(w.T) @ x

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt.learned import features, recurrent
+from metaopt.learned.entrywise_layers import Channels
 from metaopt.learned.features import clipped_log
-from metaopt.learned.per_parameter import Channels, apply_mlp
+from metaopt.learned.per_parameter import apply_mlp
 from metaopt.learned.recurrent import linear
 from metaopt.learned.rule import Architecture, Groups, Inputs, init_mlp, mlp_layers, with_constants
 from metaopt.learned.tensors import Stacks

@@ -105,7 +105,8 @@ class Engine:
         if not takes_inner_steps:
             return devices.compiler_options(hurry=True, few_loops=True)
         mostly_products = getattr(self._problem.architecture, "mostly_products", False)
-        return devices.compiler_options(len(self._families) >= _SUITE_SIZE, mostly_products)
+        is_suite = len(self._families) >= _SUITE_SIZE
+        return devices.compiler_options(is_suite, mostly_products, self._mesh.local_size)
 
     def _build_dispatch(self, compile_soon: Callable[[Any, bool], Any]) -> Callable[..., Any]:
         problem, mesh = self._problem, self._mesh
