@@ -157,6 +157,14 @@ def map_instances(function: Callable[..., Any], *batched: Tree) -> Any:
     return jax.vmap(function)(*batched)
 
 
+def unfused(function: Callable[[], jax.Array]) -> jax.Array:
+    """Stores the result whole. On a CPU, XLA fuses across a barrier, but not across a branch."""
+    if not on_cpu():
+        return function()
+    like, always = jax.eval_shape(function), jax.lax.optimization_barrier(True)
+    return jax.lax.cond(always, function, lambda: jnp.zeros(like.shape, like.dtype))
+
+
 class Mesh:
     """Devices in a row, over which independent instances are split."""
 

@@ -43,7 +43,7 @@ def _mlp_flop(name: str, hidden: str) -> int:
 def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
     """`metaopt train` as a user runs it. Only steps inside an episode are counted."""
     devices.configure()
-    steps_at_once = 1 if devices.on_cpu() else 10
+    steps_at_once, outer_steps = (1, 40) if devices.on_cpu() else (10, 120)
     phases: Figures = collections.defaultdict(float)
 
     def note(event: str, duration_secs: float, **_: Any) -> None:
@@ -55,7 +55,7 @@ def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
         began = time.time()
         command = (
             f"train --optimizer {name}:hidden_size={hidden} --tasks fashion8_mlp32 --estimator pes "
-            f"--pairs {pairs} --window 50 --max-horizon 2000 --outer-steps {12 * steps_at_once} "
+            f"--pairs {pairs} --window 50 --max-horizon 2000 --outer-steps {outer_steps} "
             f"--steps-per-dispatch {steps_at_once} --out {out}"
         )
         if cli.main(command.split()):

@@ -1,7 +1,7 @@
 """An MLP's layers over the entries of one block, as matrix products or as sums that fuse."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ def by_products(
     if len(terms) == 1:
         x = jax.nn.relu(terms[0].reshape(len(bias), -1) + bias[:, None])
     else:  # fused with the reshape, the broadcasts would need a division for each entry
-        x = _unfused(first_layer).reshape(len(bias), -1)
+        x = devices.unfused(first_layer).reshape(len(bias), -1)
     for w, b in layers[1:-1]:
         x = jax.nn.relu(_product(w, x) + b[:, None])
     w, b = layers[-1]
@@ -96,11 +96,3 @@ def _first_products(layers: Layers, channels: Channels, rms_eps: float | None) -
 def _product(w: jax.Array, x: jax.Array) -> jax.Array:
     """w' x. XLA would fold the transpose into the product, which rules out its fastest kernels."""
     return jax.lax.optimization_barrier(w.T) @ x
-
-
-def _unfused(function: Callable[[], jax.Array]) -> jax.Array:
-    """On a CPU, XLA fuses across a barrier, but not across a branch."""
-    if not devices.on_cpu():
-        return function()
-    like, always = jax.eval_shape(function), jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, function, lambda: jnp.zeros(like.shape, like.dtype))

@@ -107,10 +107,11 @@ def _unstack(stack: jax.Array) -> Sequence[jax.Array]:
     """On a CPU, XLA compiles a kernel for each constant index, but one for all computed ones."""
     if len(stack) <= _FEW or not devices.on_cpu():
         return jnp.unstack(stack)
+    stored = devices.unfused(lambda: stack)  # or each member would get a copy of the rule's code
     index, count = jax.lax.optimization_barrier((np.uint32(0), np.uint32(len(stack))))
     members = []
     for _ in range(len(stack)):
-        members.append(jax.lax.dynamic_index_in_dim(stack, index, keepdims=False))
+        members.append(jax.lax.dynamic_index_in_dim(stored, index, keepdims=False))
         index = jax.lax.rem(index + 1, count)  # a plain sum would be fused into its readers
     return members
 
