@@ -10,7 +10,7 @@ import pytest
 from helpers import DATA, ROOT, assert_close, random_theta, random_tree, trajectory
 
 import metaopt
-from metaopt import MetaoptError, learned
+from metaopt import MetaoptError, devices, learned
 from metaopt.learned import entrywise_layers, newton_schulz, per_parameter, tensors
 from metaopt.learned.eigenbasis import Side, Statistics
 
@@ -75,6 +75,18 @@ def test_large_tensors_take_other_routes_to_the_same_step(monkeypatch):
     monkeypatch.setattr(tensors, "_LARGE", 12)
     monkeypatch.setattr(tensors, "_FILLS_CACHE", 4)
     assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-8)
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_each_of_many_stacked_tensors_gets_its_own_step(on_cpu, monkeypatch):
+    architecture, shapes = learned.get("adafac_mlp"), dict.fromkeys("abcde", (3, 4))
+    monkeypatch.setattr(devices, "on_cpu", lambda: on_cpu)
+    monkeypatch.setattr(entrywise_layers, "_SMALL", 4)
+    optimizer = architecture.opt_fn(random_theta(architecture))
+    params, grads = random_tree(shapes), random_tree(shapes, 1)
+    step = jax.jit(lambda p, g: optimizer.rule(None).update(g, optimizer.rule(None).init(p), p)[0])
+    alone = {name: step(params[name], grads[name]) for name in shapes}
+    assert_close(step(params, grads), alone, rtol=1e-3, atol=1e-8)
 
 
 @pytest.mark.parametrize(("steps", "error"), [(2, 0.3), (3, 0.02), (4, 1e-3)])
