@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from metaopt import base, baselines, benchmark, demo, devices, estimators, learned, tasks
-    from metaopt.errors import MetaoptError
+    from metaopt._util.errors import MetaoptError
     from metaopt.learned import load, pretrained
     from metaopt.outer_train import Recipe, train
 

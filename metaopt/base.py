@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt import trees
-from metaopt.errors import MetaoptError, check_positive
-from metaopt.sharding import call_with_automatic_axes, shard_like
-from metaopt.trees import Tree
+from metaopt._util import trees
+from metaopt._util.errors import MetaoptError, check_positive
+from metaopt._util.sharding import call_with_automatic_axes, shard_like
+from metaopt._util.trees import Tree
 
 __all__ = ["LearnedOptimizer", "OptState", "Optimizer"]
 

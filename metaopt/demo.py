@@ -4,8 +4,9 @@ from pathlib import Path
 
 import jax
 
-from metaopt import benchmark, files, learned, outer_train
-from metaopt.benchmark.contestants import Contestant
+from metaopt import benchmark, learned, outer_train
+from metaopt._util import files
+from metaopt.benchmark.candidates import Candidate
 
 __all__ = ["run"]
 
@@ -38,8 +39,8 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.
     start = jax.jit(architecture.init)(jax.random.key(0))
     # On runs this short, the baselines are stronger with these decays than with their defaults.
     optimizers = [
-        Contestant.learned("meta-trained", architecture, trained.theta),
-        Contestant.learned("its untrained start", architecture, start),
+        Candidate.learned("meta-trained", architecture, trained.theta),
+        Candidate.learned("its untrained start", architecture, start),
         "muon:momentum=0.8,label=tuned Muon",
     ]
     return benchmark.run(

@@ -12,7 +12,7 @@ import psutil
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from metaopt import trees
+from metaopt._util import trees
 from metaopt.learned import weights
 from metaopt.outer_train.checkpoints import steps_in
 

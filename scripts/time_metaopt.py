@@ -21,8 +21,11 @@ import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import metaopt
-from metaopt import cli, devices, trees
-from metaopt.benchmark import Settings, contestants
+from metaopt import cli, devices
+from metaopt._cpu import route
+from metaopt._run.mesh import Mesh, hardware
+from metaopt._util import trees
+from metaopt.benchmark import Settings, candidates
 from metaopt.benchmark.arena import Arena
 from metaopt.benchmark.runner import Run, Runner
 from metaopt.cli import commands  # noqa: F401  (imported before the clocks start)
@@ -43,7 +46,7 @@ def _mlp_flop(name: str, hidden: str) -> int:
 def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
     """`metaopt train` as a user runs it. Only steps inside an episode are counted."""
     devices.configure()
-    steps_at_once, outer_steps = (1, 40) if devices.on_cpu() else (10, 120)
+    steps_at_once, outer_steps = (1, 40) if route.on_cpu() else (10, 120)
     phases: Figures = collections.defaultdict(float)
 
     def note(event: str, duration_secs: float, **_: Any) -> None:
@@ -75,7 +78,7 @@ def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
 def scaling() -> Figures:
     """An outer step's time and memory (state and scratch), over those of a small one."""
     devices.configure()
-    mesh = devices.Mesh()
+    mesh = Mesh()
     small = {"tasks": "fashion8_mlp32", "pairs": mesh.padded(2), "window": 20}
 
     def measure(**changes: Any) -> np.ndarray:
@@ -162,8 +165,8 @@ def sweep() -> Figures:
     family = metaopt.tasks.get("fashion8_mlp32")
     family.data  # noqa: B018  (the peer's batches are in memory before its clock starts)
     marks = [time.perf_counter()]
-    arena = Arena(family, Settings(steps=1000, eval_batches=20), devices.Mesh())
-    runner = Runner(arena, contestants.from_source("adam:schedule=constant"), ["learning_rate"])
+    arena = Arena(family, Settings(steps=1000, eval_batches=20), Mesh())
+    runner = Runner(arena, candidates.from_source("adam:schedule=constant"), ["learning_rate"])
     runs = [Run({"learning_rate": r}, seed) for r in np.logspace(-4, -1, 8) for seed in range(3)]
     for _ in range(2):
         runner.train(runs, 1000, curves=True)
@@ -201,7 +204,7 @@ def machine() -> dict[str, Any]:
         "gflop_per_s": (lambda x: x @ x, matrix, 2 * 2048**3),
         "gb_per_s": (lambda x: x + 1, vector, 8 << 25),
     }
-    figures = devices.hardware()
+    figures = hardware()
     for name, (function, x, amount) in work.items():
         jitted, marks = jax.jit(function, donate_argnums=0), []
         for _ in range(6):

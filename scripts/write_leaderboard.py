@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from metaopt.benchmark import Results, tables
-from metaopt.benchmark.plots import Plots
+from metaopt.benchmark import Results
+from metaopt.benchmark.report import tables
+from metaopt.benchmark.report.plots import Plots
 from metaopt.benchmark.results import merge
 
 ROOT = Path(__file__).parent.parent

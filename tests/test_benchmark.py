@@ -9,7 +9,7 @@ from helpers import DATA, ROOT, assert_close, scalars
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from metaopt import MetaoptError, base, benchmark, devices
+from metaopt import MetaoptError, base, benchmark
 from metaopt.benchmark.runner import Runner
 
 SLOW = "sgd:learning_rate=0.02"
@@ -107,7 +107,7 @@ def test_only_new_or_changed_cells_run(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Runner,
         "train",
-        lambda self, *a, **k: trained.add(self._contestant.label) or train(self, *a, **k),
+        lambda self, *a, **k: trained.add(self._candidate.label) or train(self, *a, **k),
     )
     benchmark.run(optimizers=["sgd", "sgd:learning_rate=0.03,label=new"], out=out, **COMMON)
     assert trained == {"new"}
@@ -153,7 +153,7 @@ def test_random_search_on_a_validation_metric_at_two_horizons(tmp_path):
 def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
     options = COMMON | {"optimizers": "sgd", "references": "sgd", "steps": 60, "max_budget": 1}
     plain = benchmark.run(out=tmp_path / "plain", **options)
-    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    monkeypatch.setenv("METAOPT_ROUTE", "accelerator")
     sizes, launch = set(), Runner._launch
     monkeypatch.setattr(
         Runner, "_launch", lambda self, runs, *a: sizes.add(len(runs)) or launch(self, runs, *a)

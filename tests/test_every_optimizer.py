@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from helpers import assert_close, random_theta, random_tree
 
-from metaopt import MetaoptError, baselines, learned, trees
+from metaopt import MetaoptError, baselines, learned
+from metaopt._util import trees
 from metaopt.baselines import registry
 
 Pair = collections.namedtuple("Pair", "first second")

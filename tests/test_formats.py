@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metaopt
-from metaopt import MetaoptError, Recipe, resolve, specs
+from metaopt import MetaoptError, Recipe
+from metaopt._config import resolve, specs
 from metaopt.benchmark import Results
 
 V1 = DATA / "format_1"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from helpers import assert_close
 
-from metaopt import baselines, inner, tasks
+from metaopt import baselines, tasks
+from metaopt._run import inner
 
 
 class Halving(tasks.Task):

@@ -10,9 +10,9 @@ import pytest
 from helpers import DATA, ROOT, assert_close, random_theta, random_tree, trajectory
 
 import metaopt
-from metaopt import MetaoptError, devices, learned
+from metaopt import MetaoptError, learned
 from metaopt.learned import entrywise_layers, newton_schulz, per_parameter, tensors
-from metaopt.learned.eigenbasis import Side, Statistics
+from metaopt.learned.eigen.basis import Side, Statistics
 
 REFERENCE = DATA / "reference"
 CELO = Path(os.environ.get("CELO_WEIGHTS", ROOT.parent / "shared/reference/celo.msgpack"))
@@ -80,7 +80,7 @@ def test_large_tensors_take_other_routes_to_the_same_step(monkeypatch):
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_each_of_many_stacked_tensors_gets_its_own_step(on_cpu, monkeypatch):
     architecture, shapes = learned.get("adafac_mlp"), dict.fromkeys("abcde", (3, 4))
-    monkeypatch.setattr(devices, "on_cpu", lambda: on_cpu)
+    monkeypatch.setenv("METAOPT_ROUTE", "auto" if on_cpu else "accelerator")
     monkeypatch.setattr(entrywise_layers, "_SMALL", 4)
     optimizer = architecture.opt_fn(random_theta(architecture))
     params, grads = random_tree(shapes), random_tree(shapes, 1)

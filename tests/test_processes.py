@@ -9,7 +9,8 @@ import time
 import pytest
 from helpers import DATA, assert_close, scalars, start_cli, stored_theta
 
-from metaopt import cli, trees
+from metaopt import cli
+from metaopt._util import trees
 from metaopt.outer_train.checkpoints import steps_in
 
 TASK = f"{DATA}/bowl.py:task"

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from helpers import assert_close
 
-from metaopt import MetaoptError, baselines, inner, tasks, trees
+from metaopt import MetaoptError, baselines, tasks
+from metaopt._run import inner
+from metaopt._util import trees
 from metaopt.tasks import catalog, datasets
 
 DOWNLOADED = {"mnist", "fashion_mnist", "cifar10", "shakespeare"}

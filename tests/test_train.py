@@ -12,7 +12,8 @@ import pytest
 from helpers import DATA, ROOT, assert_close, scalars, stored_theta
 
 import metaopt
-from metaopt import MetaoptError, files, trees
+from metaopt import MetaoptError
+from metaopt._util import files, trees
 from metaopt.outer_train import checkpoints
 
 RECIPE = {

@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from metaopt import trees
+from metaopt._util import trees
 
 
 def test_packing_keeps_every_bit():

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-from metaopt import MetaoptError, baselines, benchmark, inner, specs, tasks
+from metaopt import MetaoptError, baselines, benchmark, tasks
+from metaopt._config import specs
+from metaopt._run import inner
 
 X = np.random.default_rng(0).normal(size=(400, 3)).astype("float32")
 TEXT = "Naïve café, déjà vu.\nThe quick brown fox jumps.\n" * 30

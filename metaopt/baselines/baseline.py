@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt import errors
+from metaopt._util import errors
 from metaopt.base import Optimizer, Scalar, describe, settings
 from metaopt.baselines import schedules
 from metaopt.baselines.spaces import Space

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from metaopt._util.errors import check_fraction
+from metaopt._util.trees import Tree
 from metaopt.base import Scalar
 from metaopt.baselines import schedules
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.spaces import EPSILON, MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, Range, around
-from metaopt.errors import check_fraction
-from metaopt.trees import Tree
 
 
 @dataclass(frozen=True)

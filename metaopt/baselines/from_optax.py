@@ -8,11 +8,11 @@ from typing import Any
 
 import optax
 
+from metaopt._util.errors import MetaoptError, construct
+from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import schedules
 from metaopt.baselines.baseline import check_setting
-from metaopt.errors import MetaoptError, construct
-from metaopt.trees import Tree
 
 _LEFT_OUT = ("schedule_free", "optimistic_adam")  # a wrapper, and a deprecated name
 _NEED_LOSS = ("polyak_sgd", "momo", "momo_adam")

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt import trees
+from metaopt._util import trees
+from metaopt._util.errors import MetaoptError
+from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar, settings
 from metaopt.baselines import schedules
 from metaopt.baselines.wrappers import Wrapper
-from metaopt.errors import MetaoptError
-from metaopt.trees import Tree
 
 _FROZEN = -1
 

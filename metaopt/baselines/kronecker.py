@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from metaopt._cpu.linalg import decompose
+from metaopt._util.control import only_when
+from metaopt._util.trees import Tree
 from metaopt.base import Scalar
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, around
-from metaopt.control import decompose, occasionally
-from metaopt.trees import Tree
 
 _RELATIVE_DAMPING = 1e-6
 _TINY = 1e-30
@@ -142,7 +143,7 @@ class Shampoo(_Kronecker):
         momentum = optax.tree.update_moment(grad, block.momentum, self.b1, 1)
         second_moment = optax.tree.update_moment(grad, block.second_moment, self.b2, 2)
         statistics = self._statistics(grad, block)
-        left, right = occasionally(
+        left, right = only_when(
             self._is_refresh(count),
             lambda _: jax.tree.map(_inverse_fourth_root, statistics),
             block.factors,
@@ -182,6 +183,6 @@ class SOAP(_Kronecker):
                 bases.append(decompose(jnp.linalg.qr, product[:, order])[0])
             return moment, tuple(bases)
 
-        kept = occasionally(count == 1, first_basis, (second_moment, block.factors))
-        second_moment, factors = occasionally((count > 1) & self._is_refresh(count), iterate, kept)
+        kept = only_when(count == 1, first_basis, (second_moment, block.factors))
+        second_moment, factors = only_when((count > 1) & self._is_refresh(count), iterate, kept)
         return left @ adam @ right.T, _Block(momentum, second_moment, statistics, factors)

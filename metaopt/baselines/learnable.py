@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from metaopt._util.errors import check_positive
+from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, settings
 from metaopt.baselines import registry, schedules
-from metaopt.errors import check_positive
-from metaopt.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)

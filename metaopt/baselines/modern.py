@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from metaopt._util.trees import Tree
 from metaopt.base import Scalar
 from metaopt.baselines import schedules
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.core import AdamW
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, Range, around
-from metaopt.trees import Tree
 
 _ADAM_UPDATE_RMS = 0.2
 _ALGOPERF_SCHEDULE_SHARE = 0.75

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from metaopt._util.errors import MetaoptError, check_flag, construct, lookup, unknown
 from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import core, from_optax, kronecker, modern, schedules, spaces, wrappers
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.groups import Groups
-from metaopt.errors import MetaoptError, check_flag, construct, lookup, unknown
 
 REGISTRY: dict[str, type[Baseline]] = {
     "sgd": core.SGD,

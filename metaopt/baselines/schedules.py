@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from metaopt._util.errors import MetaoptError, check_fraction, check_non_negative, check_positive
 from metaopt.base import Scalar, describe, settings
-from metaopt.errors import MetaoptError, check_fraction, check_non_negative, check_positive
 
 __all__ = [
     "Constant",

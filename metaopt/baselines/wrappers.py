@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from metaopt._util.errors import MetaoptError, check_count, check_decay, check_positive
+from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar, describe
 from metaopt.baselines import schedules
-from metaopt.errors import MetaoptError, check_count, check_decay, check_positive
-from metaopt.trees import Tree
 
 
 @dataclass

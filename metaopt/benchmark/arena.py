@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt import devices, inner
+from metaopt._cpu import compiler, loops
+from metaopt._run import inner
+from metaopt._run.mesh import Mesh
+from metaopt._util.trees import Tree
 from metaopt.benchmark.settings import Settings
 from metaopt.tasks import TaskFamily
-from metaopt.trees import Tree
 
 _EVALUATION_SEED = 2**31 - 1
 _CACHED_NUMBERS = 256
@@ -29,7 +31,7 @@ def hash_program(function: Any, *arguments: Any) -> str:
 
 
 class Arena:
-    def __init__(self, family: TaskFamily, settings: Settings, mesh: devices.Mesh) -> None:
+    def __init__(self, family: TaskFamily, settings: Settings, mesh: Mesh) -> None:
         self.family, self.task = family, family.representative()
         self.settings, self.mesh = settings, mesh
         self.key_shape = jax.eval_shape(jax.random.key, 0)
@@ -48,12 +50,12 @@ class Arena:
         """`function(common, run)`, mapped over runs and split over devices."""
 
         def on_device(common: Tree, runs: Tree) -> Tree:
-            return devices.map_instances(functools.partial(function, common), runs)
+            return loops.map_instances(functools.partial(function, common), runs)
 
         return jax.jit(
             self.mesh.per_device(on_device),
             donate_argnums=(1,) if donate else (),
-            compiler_options=devices.compiler_options(),
+            compiler_options=compiler.compiler_options(),
         )
 
     def data_at(self, step: int) -> Tree:

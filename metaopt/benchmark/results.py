@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pydantic
 
-from metaopt import files
+from metaopt._util import files
+from metaopt._util.errors import MetaoptError, unknown
 from metaopt.benchmark import scoring
 from metaopt.benchmark.records import FORMAT_VERSION, Cell, Record, TaskRecord
 from metaopt.benchmark.scoring import Match, Speedup
 from metaopt.benchmark.settings import METHOD
-from metaopt.errors import MetaoptError, unknown
 
 FILE_NAME = "results.json"
 _MOST_BYTES = 256 << 20

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt import devices, inner, trees
+from metaopt._cpu import route
+from metaopt._run import inner
+from metaopt._util import trees
+from metaopt._util.trees import Tree
 from metaopt.base import OptState
 from metaopt.benchmark.arena import Arena, hash_program, seed_key
-from metaopt.benchmark.contestants import Contestant
+from metaopt.benchmark.candidates import Candidate
 from metaopt.benchmark.timing import RunSteps
-from metaopt.trees import Tree
 
 _CURVE_POINTS = 10
 _ACCELERATOR_RUNS_PER_DEVICE = 16
@@ -29,24 +31,24 @@ class Run(NamedTuple):
 
 
 class Runner:
-    def __init__(self, arena: Arena, contestant: Contestant, tuned_names: Sequence[str]) -> None:
-        self._arena, self._contestant = arena, contestant
-        self._example = {name: np.float32(contestant.middle()[name]) for name in tuned_names}
-        self._theta = arena.mesh.replicate(contestant.theta)
+    def __init__(self, arena: Arena, candidate: Candidate, tuned_names: Sequence[str]) -> None:
+        self._arena, self._candidate = arena, candidate
+        self._example = {name: np.float32(candidate.middle()[name]) for name in tuned_names}
+        self._theta = arena.mesh.replicate(candidate.theta)
         self._budget = np.int32(arena.settings.steps)
         self._state_shapes = jax.eval_shape(
-            self._start, (contestant.theta, self._budget), (self._example, arena.shapes)
+            self._start, (candidate.theta, self._budget), (self._example, arena.shapes)
         )
         self._start_all = arena.over_runs(self._start)
         self._advance_all = arena.over_runs(self._advance_on_mesh, donate=True)
 
     def _start(self, common: Any, run: Any) -> OptState:
         (theta, horizon), (tuned, weights) = common, run
-        return self._contestant.build(theta, tuned, horizon).init(weights[0], weights[1], horizon)
+        return self._candidate.build(theta, tuned, horizon).init(weights[0], weights[1], horizon)
 
     def _advance(self, common: Any, run: Any) -> tuple[Any, tuple[Tree, Tree]]:
         (theta, data, (base_seed, start, stop)), (tuned, seed, state) = common, run
-        optimizer = self._contestant.build(theta, tuned, state.num_steps)
+        optimizer = self._candidate.build(theta, tuned, state.num_steps)
         task, key = self._arena.task, seed_key(base_seed, seed, 1)
 
         def stretch(number: jax.Array, state: OptState) -> OptState:
@@ -76,14 +78,14 @@ class Runner:
     @functools.cached_property
     def fingerprint(self) -> str:
         def one_update(theta: Tree, tuned: Tree, weights: Tree, horizon: Any, key: Any) -> Any:
-            optimizer = self._contestant.build(theta, tuned, horizon)
+            optimizer = self._candidate.build(theta, tuned, horizon)
             state = optimizer.init(weights[0], weights[1], horizon)
             state = optimizer.update(
                 state, weights[0], jnp.float32(horizon), key=key, grad_fn=lambda p: p
             )
             return state, optimizer.get_eval_params(state)
 
-        theta, arena = self._contestant.theta, self._arena
+        theta, arena = self._candidate.theta, self._arena
         program = hash_program(
             one_update, theta, self._example, arena.shapes, self._budget, arena.key_shape
         )
@@ -93,7 +95,7 @@ class Runner:
     def _batch_size(self) -> int:
         """Runs in one call. On a CPU, one for each device: its cache holds no more."""
         mesh, limit = self._arena.mesh, self._arena.settings.memory_gib
-        if devices.on_cpu():
+        if route.on_cpu():
             return mesh.size
         report = self._unbatched[0].memory_analysis()
         # A state, the weights that it gives out, and the next batch's state.
@@ -165,14 +167,14 @@ class Runner:
         arena = self._arena
         carry = self._begin([Run(tuned, 0)] * self._batch_size, arena.settings.steps)
         theta, data, _ = self._common(0, 0)
-        if not devices.on_cpu():  # where each device has a single run already
+        if not route.on_cpu():  # where each device has a single run already
             theta, data, _ = jax.device_put(self._unbatched[1])
             carry = jax.tree.map(lambda leaf: leaf[0], arena.mesh.gather(carry))
 
         def run_steps(start: int, stop: int) -> None:
             nonlocal carry
             numbers = arena.settings.seed, start, stop
-            if devices.on_cpu():
+            if route.on_cpu():
                 common = theta, data, arena.on_devices(*numbers)
                 carry, _ = self._advance_all((common, arena.on_devices(True)), carry)
             else:

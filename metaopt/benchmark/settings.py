@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from metaopt import config, resolve
-from metaopt.config import AnyCase, Count, Metric, OneOrMany, Positive, Specs, Whole
+from metaopt._config import resolve
+from metaopt._config import settings as config
+from metaopt._config.settings import AnyCase, Count, Metric, OneOrMany, Positive, Specs, Whole
 
 
 class Settings(config.Settings):

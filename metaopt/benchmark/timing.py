@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 
-from metaopt import devices
+from metaopt._util import processes
 from metaopt.benchmark.records import Timing
 
 _STRETCH_SECONDS = 0.04
@@ -19,7 +19,7 @@ class _Stopwatch:
         # Whole tens of steps, since some rules do extra work at every tenth; the first ten warm up.
         self._run_steps, self._done, self._length = run_steps, 0, 10
         self.seconds_per_step()
-        while self._length < horizon and devices.on_any_process(
+        while self._length < horizon and processes.on_any_process(
             self.seconds_per_step() * self._length < _STRETCH_SECONDS
         ):
             self._length *= 2

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 import metaopt
-from metaopt.errors import MetaoptError, unknown
+from metaopt._util.errors import MetaoptError, unknown
 
 __all__ = ["main"]
 

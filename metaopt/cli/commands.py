@@ -8,10 +8,12 @@ from typing import Any
 
 import tyro
 
-from metaopt import benchmark, demo, devices, learned, outer_train, specs
-from metaopt.benchmark import output
+from metaopt import benchmark, demo, devices, learned, outer_train
+from metaopt._config import specs
+from metaopt._config.settings import Settings
+from metaopt._util import processes
+from metaopt.benchmark.report import export
 from metaopt.cli import flags, listing
-from metaopt.config import Settings
 
 _STOPPED_EARLY = 130
 
@@ -45,14 +47,14 @@ def _train(arguments: list[str]) -> int:
     if not result.finished:
         print(f"Saved at outer step {result.step}. The same command continues.", file=sys.stderr)
         return _STOPPED_EARLY
-    if devices.is_main_process():
+    if processes.is_main_process():
         print(f"Saved {result.out / 'optimizer.safetensors'} after {result.step} outer steps.")
     return 0
 
 
 def _show(results: benchmark.Results, folder: str | Path) -> int:
-    if devices.is_main_process():
-        output.show(results)
+    if processes.is_main_process():
+        export.show(results)
         print(f"\nReport: {Path(folder) / 'report.html'}")
     return 1 if results.failures else 0
 
@@ -81,7 +83,7 @@ def _report(folders: tyro.conf.Positional[list[str]], out: str | None = None) ->
         folders: Benchmark folders.
         out: The output folder. Default: the folder itself, or runs/report for several.
     """
-    _show(benchmark.report(*folders, out=out), output.report_folder(folders, out))
+    _show(benchmark.report(*folders, out=out), export.report_folder(folders, out))
     return 0
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from metaopt.config import Settings
+from metaopt._config.settings import Settings
 
 _OPTIONAL_POSITIONAL: Any = Annotated[str | None, tyro.conf.Positional]
 

@@ -4,7 +4,8 @@ import textwrap
 
 import jax
 
-from metaopt import baselines, estimators, learned, tasks, trees
+from metaopt import baselines, estimators, learned, tasks
+from metaopt._util import trees
 from metaopt.baselines import registry, schedules
 from metaopt.tasks import catalog
 

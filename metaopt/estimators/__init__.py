@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from metaopt.errors import construct, lookup
+from metaopt._util.errors import construct, lookup
 from metaopt.estimators.backprop import Backprop
 from metaopt.estimators.base import Estimate, Estimator, Unroll
 from metaopt.estimators.evolution import NRES, PES, FullES, TruncatedES

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from metaopt import trees
-from metaopt.errors import check_flag
+from metaopt._util import trees
+from metaopt._util.errors import check_flag
+from metaopt._util.trees import Tree
 from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state
-from metaopt.trees import Tree
 
 
 class Run(NamedTuple):

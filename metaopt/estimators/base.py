@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from metaopt import trees
-from metaopt.errors import check_count, check_non_negative
-from metaopt.trees import Tree
+from metaopt._util import trees
+from metaopt._util.errors import check_count, check_non_negative
+from metaopt._util.trees import Tree
 
 _NEVER = 2**31 - 1
 

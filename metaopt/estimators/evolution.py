@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from metaopt import devices, trees
-from metaopt.control import anywhere
-from metaopt.errors import check_flag, check_positive
+from metaopt._cpu import loops
+from metaopt._util import trees
+from metaopt._util.control import anywhere
+from metaopt._util.errors import check_flag, check_positive
+from metaopt._util.trees import Tree
 from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll
-from metaopt.trees import Tree
 
 
 class Pair(NamedTuple):
@@ -78,7 +79,7 @@ class _Antithetic(Estimator):
             state, tally = self._run(unroll, theta, state, run_key)
             return trees.pack(state), tally
 
-        sides, tally = devices.map_instances(run_side, thetas, particle.sides)
+        sides, tally = loops.map_instances(run_side, thetas, particle.sides)
         steps, diverged = tally.steps.max(), tally.diverged.any()
         sound = jnp.where(tally.diverged, 0.0, tally.loss)
         losses = jnp.where(tally.diverged, sound[::-1] + self.penalty * steps, sound)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from metaopt.errors import MetaoptError, check_count
+from metaopt._util.errors import MetaoptError, check_count
+from metaopt._util.trees import Tree
 from metaopt.estimators.base import Estimator, Unroll
-from metaopt.trees import Tree
 
 _STANDARD_ERRORS_ALLOWED = 4.5
 _ROUNDING = 1e-3

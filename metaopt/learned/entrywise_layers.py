@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt import devices
-from metaopt.learned.rule import Layers
+from metaopt._cpu import loops
+from metaopt.learned.architecture import Layers
 
 Channels = Sequence[jax.Array]
 """Inputs come in groups, with a leading axis of channels. Each output is one channel."""
@@ -68,7 +68,7 @@ def by_products(
     if len(terms) == 1:
         x = jax.nn.relu(terms[0].reshape(len(bias), -1) + bias[:, None])
     else:  # fused with the reshape, the broadcasts would need a division for each entry
-        x = devices.unfused(first_layer).reshape(len(bias), -1)
+        x = loops.unfused(first_layer).reshape(len(bias), -1)
     for w, b in layers[1:-1]:
         x = jax.nn.relu(_product(w, x) + b[:, None])
     w, b = layers[-1]

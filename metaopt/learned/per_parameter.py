@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt import devices
+from metaopt._cpu import route
+from metaopt._util.trees import Tree
+from metaopt.learned.architecture import Layers
 from metaopt.learned.entrywise_layers import (
     Channels,
     by_products,
@@ -21,9 +23,7 @@ from metaopt.learned.entrywise_layers import (
     by_sums,
     is_worth_fusing,
 )
-from metaopt.learned.rule import Layers
 from metaopt.learned.tensors import sum_each
-from metaopt.trees import Tree
 
 _CPU_PRODUCT_BLOCK = 1 << 10
 _CPU_SUM_BLOCK = 1 << 15
@@ -46,7 +46,7 @@ def apply_mlp(
     shape = jax.tree.leaves(inputs)[0].shape
     blocks, (weights, bias) = _Blocks(shape, _CPU_PRODUCT_BLOCK), layers[0]
     is_fused = is_worth_fusing(layers, shape)
-    if blocks.is_whole and (devices.on_cpu() or not is_fused):
+    if blocks.is_whole and (route.on_cpu() or not is_fused):
         outputs, hidden = by_products(layers, channels(inputs), eps)
         return head(outputs, inputs), hidden
     scale = jax.lax.rsqrt(eps + mean_squares(inputs, channels))
@@ -85,7 +85,7 @@ class _Blocks:
     """Slices along the outermost axis that is long enough to give blocks of the wanted size."""
 
     def __init__(self, shape: tuple[int, ...], cpu_size: int) -> None:
-        wanted = cpu_size if devices.on_cpu() else _ACCELERATOR_BLOCK
+        wanted = cpu_size if route.on_cpu() else _ACCELERATOR_BLOCK
         shape = shape or (1,)
         count = math.prod(shape) / wanted
         long_enough = (

@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from metaopt._util.errors import construct, lookup
 from metaopt.base import LearnedOptimizer
 from metaopt.baselines import Learnable
-from metaopt.errors import construct, lookup
-from metaopt.learned.adafac_mlp import AdafacMLP
-from metaopt.learned.celo2 import Celo2
-from metaopt.learned.eigen import Eigen
-from metaopt.learned.hyperparameters import LearnableAdam, LearnableSGD, LearnableSGDM
-from metaopt.learned.mlp import MLP
-from metaopt.learned.nn_adam import NNAdam
-from metaopt.learned.rnn_mlp import RNNMLP
-from metaopt.learned.velo import Celo, VeLO
+from metaopt.learned.eigen.rule import Eigen
+from metaopt.learned.published.adafac_mlp import AdafacMLP
+from metaopt.learned.published.celo2 import Celo2
+from metaopt.learned.published.hyperparameters import LearnableAdam, LearnableSGD, LearnableSGDM
+from metaopt.learned.published.mlp import MLP
+from metaopt.learned.published.nn_adam import NNAdam
+from metaopt.learned.published.rnn_mlp import RNNMLP
+from metaopt.learned.published.velo import Celo, VeLO
 
 REGISTRY: dict[str, type[LearnedOptimizer]] = {
     "eigen": Eigen,

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt import devices, trees
-from metaopt.trees import Tree
+from metaopt._cpu import loops, route
+from metaopt._util import trees
+from metaopt._util.trees import Tree
 
 # Stacking copies a tensor. For a few large ones, that costs more than compiling each.
 _LARGE, _FEW = 1 << 18, 4
@@ -94,7 +95,7 @@ class Stacks:
             if not group.is_stacked:
                 return function(*given)
             if math.prod(group.shape) >= _FILLS_CACHE:
-                return devices.map_instances(function, *given)
+                return loops.map_instances(function, *given)
             return jax.vmap(function)(*given)
 
         results = [over(*row) for row in zip(self._groups, *arguments, strict=True)]
@@ -105,9 +106,9 @@ class Stacks:
 
 def _unstack(stack: jax.Array) -> Sequence[jax.Array]:
     """On a CPU, XLA compiles a kernel for each constant index, but one for all computed ones."""
-    if len(stack) <= _FEW or not devices.on_cpu():
+    if len(stack) <= _FEW or not route.on_cpu():
         return jnp.unstack(stack)
-    stored = devices.unfused(lambda: stack)  # or each member would get a copy of the rule's code
+    stored = loops.unfused(lambda: stack)  # or each member would get a copy of the rule's code
     index, count = jax.lax.optimization_barrier((np.uint32(0), np.uint32(len(stack))))
     members = []
     for _ in range(len(stack)):

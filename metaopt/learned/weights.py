@@ -11,11 +11,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from metaopt import files, trees
+from metaopt._util import files, trees
+from metaopt._util.errors import MetaoptError, construct
+from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, settings
-from metaopt.errors import MetaoptError, construct
 from metaopt.learned import registry
-from metaopt.trees import Tree
 
 FORMAT_VERSION = 1
 FILE_NAME = "optimizer.safetensors"

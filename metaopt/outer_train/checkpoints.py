@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metaopt import devices, files, trees
-from metaopt.errors import MetaoptError
-from metaopt.trees import Tree
+from metaopt._util import files, processes, trees
+from metaopt._util.errors import MetaoptError
+from metaopt._util.trees import Tree
 
 FORMAT_VERSION = 1
 _INDEX = "checkpoint.json"
@@ -34,7 +34,7 @@ def _checkpointer() -> Any:
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # failures reach us as exceptions
     # Whole arrays are on the host, so each process acts alone.
-    me = devices.process_index()
+    me = processes.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt import devices, trees
-from metaopt.errors import MetaoptError
+from metaopt._cpu import compiler, route
+from metaopt._run.mesh import Mesh
+from metaopt._util import trees
+from metaopt._util.errors import MetaoptError
+from metaopt._util.trees import Tree
 from metaopt.outer_train import step
 from metaopt.outer_train.problem import Problem
-from metaopt.trees import Tree
 
 _ACCELERATOR_STEPS_PER_DISPATCH = 10
 _COMPILER_THREADS = 2  # each can take a gigabyte
@@ -25,8 +27,8 @@ class Engine:
 
     def __init__(self, problem: Problem) -> None:
         recipe = problem.recipe
-        self._problem, self._mesh = problem, devices.Mesh(recipe.devices)
-        default = 1 if devices.on_cpu() else _ACCELERATOR_STEPS_PER_DISPATCH
+        self._problem, self._mesh = problem, Mesh(recipe.devices)
+        default = 1 if route.on_cpu() else _ACCELERATOR_STEPS_PER_DISPATCH
         self.steps_per_dispatch = recipe.steps_per_dispatch or default
         self._families = range(len(problem.families))
         self._seed = np.int32(recipe.seed)
@@ -103,10 +105,10 @@ class Engine:
 
     def _options(self, takes_inner_steps: bool) -> dict[str, Any]:
         if not takes_inner_steps:
-            return devices.compiler_options(hurry=True, few_loops=True)
+            return compiler.compiler_options(hurry=True, few_loops=True)
         mostly_products = getattr(self._problem.architecture, "mostly_products", False)
         is_suite = len(self._families) >= _SUITE_SIZE
-        return devices.compiler_options(is_suite, mostly_products, self._mesh.local_size)
+        return compiler.compiler_options(is_suite, mostly_products, self._mesh.local_size)
 
     def _build_dispatch(self, compile_soon: Callable[[Any, bool], Any]) -> Callable[..., Any]:
         problem, mesh = self._problem, self._mesh

@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 
-from metaopt import devices, files
-from metaopt.errors import MetaoptError
+from metaopt._run.mesh import hardware
+from metaopt._util import files, processes
+from metaopt._util.errors import MetaoptError
+from metaopt._util.trees import Tree
 from metaopt.learned import weights
 from metaopt.outer_train import checkpoints
 from metaopt.outer_train.checkpoints import Checkpoint
 from metaopt.outer_train.problem import Problem
 from metaopt.outer_train.recipe import Recipe, differences
-from metaopt.trees import Tree
 
 
 class RunFolder:
@@ -59,17 +60,17 @@ class RunFolder:
         return checkpoint
 
     def begin(self, step: int) -> None:
-        if devices.is_main_process():
+        if processes.is_main_process():
             checkpoints.set_aside_after(self._checkpoints, step)
             files.write_atomically(self._recipe_path, self._problem.recipe.to_toml())
 
     def save_checkpoint(self, step: int, state: Tree, compute: dict[str, Any]) -> None:
-        if devices.is_main_process():
+        if processes.is_main_process():
             checkpoint = Checkpoint(step, state, {"data": self._digests, "compute": compute})
             checkpoints.save(self._checkpoints, checkpoint, self._problem.recipe.keep_checkpoints)
 
     def save_weights(self, theta: Tree, name: str = weights.FILE_NAME, **notes: Any) -> None:
-        if not devices.is_main_process():
+        if not processes.is_main_process():
             return
         recipe = self._problem.recipe
         provenance = {
@@ -77,7 +78,7 @@ class RunFolder:
             "seed": recipe.seed,
             "license": recipe.license,
             "data": self._digests,
-            "hardware": devices.hardware(),
+            "hardware": hardware(),
             "versions": {
                 "metaopt": importlib.metadata.version("metaopt-jax"),
                 "jax": jax.__version__,

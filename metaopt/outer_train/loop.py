@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from metaopt import devices, files
+from metaopt._util import files, processes
+from metaopt._util.events import EventLog
+from metaopt._util.progress import track
+from metaopt._util.trees import Tree
 from metaopt.base import Optimizer
-from metaopt.events import EventLog
 from metaopt.outer_train import problem as problems
 from metaopt.outer_train.engine import Engine
 from metaopt.outer_train.folder import RunFolder
 from metaopt.outer_train.monitor import Monitor
 from metaopt.outer_train.recipe import Recipe
 from metaopt.outer_train.validation import Validator
-from metaopt.progress import track
-from metaopt.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +47,9 @@ def train(
     recipe, folder = problem.recipe, RunFolder(Path(out).expanduser(), problem)
     engine = Engine(problem)
     with contextlib.ExitStack() as stack:
-        with devices.failing_together():
+        with processes.failing_together():
             validator = Validator(problem, folder) if recipe.validate_every else None
-            if devices.is_main_process():
+            if processes.is_main_process():
                 stack.enter_context(files.exclusive(folder.path))
             checkpoint = folder.open(engine.template())
         done = checkpoint.step if checkpoint else 0
@@ -65,7 +65,7 @@ def train(
         del checkpoint
         folder.begin(done)
         log = None
-        if devices.is_main_process():
+        if processes.is_main_process():
             log = EventLog(folder.path, purge_step=done + 1 if done else 0)
             stack.callback(log.close)
         monitor = Monitor(problem, log, report, compute)
@@ -78,11 +78,11 @@ def train(
                 count, metrics = engine.run(done, pause - done)
                 monitor.add(done, count, metrics)
                 done += count
-                stopping = devices.on_any_process(stop.is_set())
+                stopping = processes.on_any_process(stop.is_set())
             monitor.drain()
             theta = engine.theta()
             state = engine.snapshot()
-            with devices.failing_together():
+            with processes.failing_together():
                 folder.save_checkpoint(done, state, monitor.compute)
                 folder.save_weights(theta, step=done, compute=monitor.compute)
             if validator and (done % recipe.validate_every == 0 or done == recipe.outer_steps):

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from metaopt.errors import MetaoptError
-from metaopt.events import EventLog
+from metaopt._util.errors import MetaoptError
+from metaopt._util.events import EventLog
+from metaopt._util.progress import Report
+from metaopt._util.trees import Tree
 from metaopt.outer_train.problem import Problem
-from metaopt.progress import Report
-from metaopt.trees import Tree
 
 _DISPATCHES_IN_FLIGHT = 2
 _DIVERGENCES_PER_PARTICLE = 20

@@ -6,16 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from metaopt import baselines, resolve, specs, trees
+from metaopt import baselines
+from metaopt._config import resolve, specs
+from metaopt._run.inner import Objective
+from metaopt._util import trees
+from metaopt._util.errors import MetaoptError, unknown
+from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
-from metaopt.errors import MetaoptError, unknown
 from metaopt.estimators import Estimator
-from metaopt.inner import Objective
 from metaopt.learned import weights
 from metaopt.outer_train.recipe import Recipe
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.checks import check_objective
-from metaopt.trees import Tree
 
 DEFAULT_ARCHITECTURE = "eigen"
 

@@ -4,8 +4,17 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from metaopt import resolve
-from metaopt.config import AnyCase, Count, Metric, OneOrMany, Positive, Settings, Specs, Whole
+from metaopt._config import resolve
+from metaopt._config.settings import (
+    AnyCase,
+    Count,
+    Metric,
+    OneOrMany,
+    Positive,
+    Settings,
+    Specs,
+    Whole,
+)
 
 # These change how a run is carried out or when it stops, but not what any step computes.
 _FREE_TO_CHANGE = {

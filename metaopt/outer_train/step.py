@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from metaopt import devices, inner, trees
+from metaopt._cpu import loops
+from metaopt._run import inner
+from metaopt._run.mesh import Mesh
+from metaopt._util import trees
+from metaopt._util.trees import Tree
 from metaopt.base import OptState
 from metaopt.estimators import Unroll
 from metaopt.outer_train.problem import Problem
-from metaopt.trees import Tree
 
 _NORM_DECAY = 0.95
 _CLIP = 3.0
@@ -64,7 +67,7 @@ def first_particles(problem: Problem, family: int, count: int, shared: Shared) -
 
 
 def advance(
-    problem: Problem, family: int, mesh: devices.Mesh, shared: Shared, data: Tree, particles: Tree
+    problem: Problem, family: int, mesh: Mesh, shared: Shared, data: Tree, particles: Tree
 ) -> tuple[Tree, jax.Array]:
     """Moves one family on by a window. Each device returns one row: its gradient, then counts."""
     pairs = problem.recipe.pairs
@@ -84,7 +87,7 @@ def advance(
 
         indices = mesh.global_indices(mesh.padded(pairs) // mesh.size)
         keys = _keys(shared, family, shared.step + 1, indices)
-        particles, rows = devices.map_instances(one, particles, keys)
+        particles, rows = loops.map_instances(one, particles, keys)
         return particles, jnp.where(indices[:, None] < pairs, rows, 0).sum(0, keepdims=True)
 
     return mesh.per_device(on_device)((shared, data), particles)

@@ -1,11 +1,12 @@
 """Benchmarks theta during meta-training, and keeps the best."""
 
-from metaopt import benchmark, resolve
-from metaopt.benchmark.contestants import Contestant
+from metaopt import benchmark
+from metaopt._config import resolve
+from metaopt._util.trees import Tree
+from metaopt.benchmark.candidates import Candidate
 from metaopt.learned import weights
 from metaopt.outer_train.folder import RunFolder
 from metaopt.outer_train.problem import Problem
-from metaopt.trees import Tree
 
 BEST = "best.safetensors"
 
@@ -25,7 +26,7 @@ class Validator:
         recipe = self._problem.recipe
         results = benchmark.run(
             out=self._folder.path / "validation",
-            optimizers=[Contestant.learned("learned", self._problem.architecture, theta)],
+            optimizers=[Candidate.learned("learned", self._problem.architecture, theta)],
             tasks=self._families,
             steps=recipe.validate_steps,
             devices=recipe.devices,

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt.errors import check_positive
+from metaopt._util.errors import check_positive
+from metaopt._util.trees import Tree
 from metaopt.tasks.base import LossOutput, Task, TaskFamily, log_uniform
-from metaopt.trees import Tree
 
 
 def quadratic(x: jax.Array, condition: Any) -> jax.Array:

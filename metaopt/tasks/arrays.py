@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from metaopt import trees
-from metaopt.errors import MetaoptError, check_count, unknown
+from metaopt._util import trees
+from metaopt._util.errors import MetaoptError, check_count, unknown
+from metaopt._util.trees import Tree
 from metaopt.tasks import checks, scale
 from metaopt.tasks.base import SPLITS, LossOutput, Task, draw_rows
 from metaopt.tasks.streams import ArrayStream, IteratorStream, Stream
-from metaopt.trees import Tree
 
 _MOST_RESIDENT_BYTES = 1 << 30
 _CHUNK_BYTES = 128 << 20

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from metaopt.errors import check_decay, check_non_negative, check_number, check_positive
+from metaopt._util.errors import check_decay, check_non_negative, check_number, check_positive
+from metaopt._util.trees import Tree
 from metaopt.tasks.base import LossOutput, Task, TaskFamily
-from metaopt.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metaopt import trees
-from metaopt.trees import Tree
+from metaopt._util import trees
+from metaopt._util.trees import Tree
 
 SPLITS = ("train", "valid", "test")
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt import trees
-from metaopt.errors import MetaoptError, unknown
+from metaopt._util import trees
+from metaopt._util.errors import MetaoptError, unknown
+from metaopt._util.trees import Tree
 from metaopt.tasks.base import Metrics, Task, TaskFamily
-from metaopt.trees import Tree
 
 
 def count_rows(arrays: Tree) -> int:

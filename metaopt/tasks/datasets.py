@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metaopt.errors import MetaoptError
+from metaopt._util.errors import MetaoptError
 from metaopt.tasks.base import SPLITS
 
 Arrays = dict[str, np.ndarray]

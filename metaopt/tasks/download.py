@@ -13,8 +13,8 @@ from pathlib import Path
 import rich.console
 import rich.progress
 
-from metaopt import files
-from metaopt.errors import MetaoptError
+from metaopt._util import files
+from metaopt._util.errors import MetaoptError
 
 _TIMEOUT_SECONDS = 20
 

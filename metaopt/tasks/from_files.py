@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from metaopt import files
-from metaopt.errors import MetaoptError
+from metaopt._util import files
+from metaopt._util.errors import MetaoptError
 from metaopt.tasks import checks, datasets, losses, models
 from metaopt.tasks.datasets import Dataset
 from metaopt.tasks.supervised import Supervised

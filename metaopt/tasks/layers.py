@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt.trees import Tree
+from metaopt._cpu.linalg import product
+from metaopt._util.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,23 +53,6 @@ def layer_norm(x: jax.Array) -> jax.Array:
 
 def table(name: str, rows: int, size: int, stddev: float = 1.0) -> jax.Array:
     return hk.get_parameter(name, (rows, size), init=hk.initializers.RandomNormal(stddev))
-
-
-@jax.custom_jvp
-def _product(x: jax.Array, w: jax.Array) -> jax.Array:
-    return x @ w
-
-
-@_product.defjvp
-def _product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (x, w), (dx, dw) = primals, tangents
-    # With x transposed beforehand, w's gradient is a plain product: several times faster on a CPU.
-    transposed = jax.lax.optimization_barrier(x.T)
-    return x @ w, dx @ w + jnp.einsum("ib,io->bo", transposed, dw)
-
-
-def product(x: jax.Array, w: jax.Array) -> jax.Array:
-    return _product(x.reshape(-1, len(w)), w).reshape(*x.shape[:-1], -1)
 
 
 class Linear(hk.Linear):

@@ -5,8 +5,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from metaopt import specs
-from metaopt.errors import MetaoptError, lookup, unknown
+from metaopt._config import specs
+from metaopt._util.errors import MetaoptError, lookup, unknown
 from metaopt.tasks import catalog, checks
 from metaopt.tasks.augmentation import Augmentation, augment
 from metaopt.tasks.base import TaskFamily

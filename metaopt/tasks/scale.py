@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from metaopt._util.trees import Tree
 from metaopt.tasks.base import Task
-from metaopt.trees import Tree
 
 _PROBE_RATES = (1e-4, 1e-3, 1e-2, 1e-1)
 _PROBE_STEPS = 40

@@ -8,10 +8,10 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from metaopt import trees
-from metaopt.errors import MetaoptError
+from metaopt._util import trees
+from metaopt._util.errors import MetaoptError
+from metaopt._util.trees import Tree
 from metaopt.tasks.checks import check_arrays, count_rows
-from metaopt.trees import Tree
 
 _MOST_SPOOLED_BYTES = 16 << 30
 _RUN_ROWS = 64

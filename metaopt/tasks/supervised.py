@@ -9,11 +9,11 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from metaopt.errors import check_count, check_positive
+from metaopt._util.errors import check_count, check_positive
+from metaopt._util.trees import Tree
 from metaopt.tasks import layers
 from metaopt.tasks.base import LossOutput, Task, TaskFamily, draw_rows, log_uniform
 from metaopt.tasks.datasets import Dataset, Splits
-from metaopt.trees import Tree
 
 
 class Values(NamedTuple):

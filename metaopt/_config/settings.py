@@ -1,0 +1,91 @@
+"""Settings files: TOML, checked by pydantic, with errors that name the key."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+import tomli_w
+
+from metaopt._util import files
+from metaopt._util.errors import MetaoptError, unknown
+
+FORMAT_VERSION = 1
+_MOST_BYTES = 1 << 20
+
+
+def _number(value: Any) -> Any:
+    """Lets `"1e3"` and `1000.0` stand for 1000, but not `true` for 1."""
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            raise ValueError("must be a number") from None
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("must be finite")
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+Numeric = pydantic.BeforeValidator(_number)
+AnyCase = pydantic.BeforeValidator(_lower)
+OneOrMany = pydantic.BeforeValidator(_listed)
+Count = Annotated[int, pydantic.Field(ge=1, lt=2**31), Numeric]
+Whole = Annotated[int, pydantic.Field(ge=0, lt=2**31), Numeric]
+Positive = Annotated[float, pydantic.Field(gt=0), Numeric]
+Metric = Annotated[str, AnyCase]
+Specs = Annotated[tuple[str, ...], pydantic.Field(min_length=1), OneOrMany]
+
+
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        for key in values:
+            if key not in type(self).model_fields:
+                raise unknown("setting", key, type(self).model_fields)
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+            if problem["loc"]:
+                key = str(problem["loc"][0])
+                reason = f"{key} (--{key.replace('_', '-')}): {reason}; got {values[key]!r}."
+            raise MetaoptError(reason) from None
+
+    @classmethod
+    def read(cls, path: files.PathLike, **overrides: Any) -> Self:
+        """The settings in a TOML file, with `overrides` in place of its values."""
+        try:
+            table = tomllib.loads(files.read_text(path, "settings file", _MOST_BYTES))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise MetaoptError(f"{path} is not valid TOML: {error}.") from error
+        values = {key.lower().replace("-", "_"): value for key, value in table.items()}
+        if len(values) < len(table):
+            raise MetaoptError(f"{path} gives one setting twice, in different spellings.")
+        files.check_version(path, values.pop("format_version", 1), FORMAT_VERSION)
+        return cls(**values | overrides)
+
+    @classmethod
+    def of(cls, source: "Settings | files.PathLike | None", overrides: Mapping[str, Any]) -> Self:
+        if source is None or isinstance(source, Settings):
+            return cls(
+                **(source.model_dump(exclude_unset=True) if source else {}) | dict(overrides)
+            )
+        return cls.read(source, **overrides)
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(
+            {"format_version": FORMAT_VERSION} | self.model_dump(exclude_none=True)
+        )

@@ -1,0 +1,39 @@
+"""Options for XLA's CPU compiler. Accelerators take the compiler's defaults."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from metaopt._cpu import route
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count or 1, -(-quota // period))
+    return count or 1
+
+
+def compiler_options(
+    hurry: bool = False, few_loops: bool = False, busy_devices: int = 1
+) -> dict[str, Any]:
+    """For a program of many small kernels. `hurry` gives up some speed to compile sooner.
+
+    `few_loops` says that little of the program's time goes to elementwise loops.
+    """
+    if not route.on_cpu() or jax.config.values["jax_disable_most_optimizations"]:
+        return {}
+    # Level 3 unrolls more, and its code is both slower and slower to make.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1 if hurry else 2}
+    if busy_devices >= cores():  # no core is free to share a loop with
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if hurry:
+        options["xla_cpu_parallel_codegen_split_count"] = 1
+    # The older emitters compile 40% sooner, but can halve the speed of elementwise code.
+    if hurry and few_loops and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options

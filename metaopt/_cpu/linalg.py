@@ -1,0 +1,42 @@
+"""Matrix products and decompositions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metaopt._cpu import route
+
+
+def decompose(decomposition: Callable[[jax.Array], Any], matrix: jax.Array) -> Any:
+    """A LAPACK-backed function of one matrix, which meta-gradients treat as a constant.
+
+    Equal eigenvalues have no derivative. And on a CPU, JAX spreads a batch of decompositions over
+    the thread pool that is running them, which deadlocks when every core has a device.
+    """
+    matrix = jax.lax.stop_gradient(matrix)
+    one_at_a_time = jax.custom_batching.sequential_vmap(lambda one: decomposition(one))
+    # Not `route.choose`: a CPU that is asked for the accelerator's route must not deadlock either.
+    return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=decomposition)
+
+
+def product(x: jax.Array, w: jax.Array) -> jax.Array:
+    """`x @ w`, for a layer's inputs and its weights."""
+    return route.choose(
+        plain=lambda: x @ w,
+        shortcut=lambda: _product(x.reshape(-1, len(w)), w).reshape(*x.shape[:-1], -1),
+    )
+
+
+@jax.custom_jvp
+def _product(x: jax.Array, w: jax.Array) -> jax.Array:
+    return x @ w
+
+
+@_product.defjvp
+def _product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, w), (dx, dw) = primals, tangents
+    # With x transposed beforehand, w's gradient is a plain product: several times faster on a CPU.
+    transposed = jax.lax.optimization_barrier(x.T)
+    return x @ w, dx @ w + jnp.einsum("ib,io->bo", transposed, dw)

@@ -1,0 +1,51 @@
+"""Chooses between plain code and its CPU shortcut, by the device that a program is compiled for.
+
+With `METAOPT_ROUTE=accelerator` a CPU runs the plain code too, as a GPU or TPU would.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from metaopt._util.errors import lookup
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# None where the device is not known before lowering. It is part of the key of every jit cache.
+_takes_shortcuts: Any = jax.make_user_context(None)
+
+
+def is_cpu(platform: str) -> bool:
+    """Whether programs for this platform take the CPU's route."""
+    asked = os.environ.get("METAOPT_ROUTE") or "auto"
+    return lookup("METAOPT_ROUTE", asked, {"auto": platform == "cpu", "accelerator": False})
+
+
+def on_cpu() -> bool:
+    return is_cpu(jax.default_backend())
+
+
+def compiled_for(platform: str, function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, told its platform, so that only that platform's route is traced."""
+
+    @functools.wraps(function)
+    def routed(*arguments: P.args, **options: P.kwargs) -> T:
+        with _takes_shortcuts(is_cpu(platform)):
+            return function(*arguments, **options)
+
+    return routed
+
+
+def choose(plain: Callable[[], T], shortcut: Callable[[], T]) -> T:
+    """`shortcut()` on a CPU, else `plain()`. Both give the same tree of arrays, to rounding."""
+    if (known := _takes_shortcuts.value) is not None:
+        return shortcut() if known else plain()
+    if not is_cpu("cpu"):
+        return plain()
+    return jax.lax.platform_dependent(
+        cpu=compiled_for("cpu", shortcut), default=compiled_for("accelerator", plain)
+    )

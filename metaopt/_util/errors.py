@@ -1,0 +1,82 @@
+"""The error that users see, and the checks that raise it."""
+
+import difflib
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class MetaoptError(ValueError):
+    """A problem that the user can fix. The command line prints it without a traceback."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> MetaoptError:
+    """The error for a name that is not among `known`, with its near matches."""
+    known = sorted(known)
+    near = difflib.get_close_matches(str(name).lower(), known, n=4, cutoff=0.6)
+    hint = f"Did you mean {' or '.join(near)}?" if near else ""
+    if not near or len(known) <= 12:
+        hint += f" Choose from: {', '.join(known)}." if known else " There are none."
+    return MetaoptError(f"Unknown {kind} {name!r}. {hint.strip()}")
+
+
+def lookup(kind: str, name: object, table: Mapping[str, T]) -> T:
+    """`table[name]`, in any letter case."""
+    key = str(name).strip().lower()
+    if key not in table:
+        raise unknown(kind, name, table)
+    return table[key]
+
+
+def construct(name: str, factory: Callable[..., T], options: Mapping[str, Any]) -> T:
+    """`factory(**options)`, after naming any option that is unknown or missing."""
+    parameters = inspect.signature(factory).parameters
+    for option in options:
+        if option not in parameters:
+            raise unknown(f"option of {name}:", option, parameters)
+    for option, parameter in parameters.items():
+        if parameter.default is parameter.empty and option not in options:
+            raise MetaoptError(f"{name} needs the option {option}.")
+    return factory(**options)
+
+
+def check_number(name: str, value: Any, allowed: str, test: Callable[[Any], bool]) -> None:
+    """Checks a concrete number. A traced one has no value yet, and passes."""
+    if hasattr(value, "dtype") and getattr(value, "shape", None) == ():
+        try:
+            value = value.item()
+        except TypeError:  # JAX's ConcretizationTypeError
+            return
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and test(value)):
+        raise MetaoptError(f"{name} must be {allowed}; got {value!r}.")
+
+
+def check_non_negative(name: str, value: Any) -> None:
+    check_number(name, value, "a number that is 0 or more", lambda x: x >= 0)
+
+
+def check_positive(name: str, value: Any) -> None:
+    check_number(name, value, "a number above 0", lambda x: x > 0)
+
+
+def check_decay(name: str, value: Any) -> None:
+    check_number(name, value, "in [0, 1)", lambda x: 0 <= x < 1)
+
+
+def check_fraction(name: str, value: Any) -> None:
+    check_number(name, value, "in [0, 1]", lambda x: 0 <= x <= 1)
+
+
+def check_count(name: str, value: Any, most: int = 2**31 - 1) -> None:
+    allowed = f"a whole number from 1 to {most:,}"
+    check_number(name, value, allowed, lambda x: 1 <= x <= most and isinstance(x, numbers.Integral))
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise MetaoptError(f"{name} must be true or false; got {value!r}.")

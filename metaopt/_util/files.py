@@ -1,0 +1,94 @@
+"""Reading text, and writing files so that a crash loses nothing."""
+
+import codecs
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from metaopt._util.errors import MetaoptError
+
+PathLike = str | os.PathLike[str]
+
+_BYTE_ORDER_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metaopt"
+
+
+def read_bytes(path: PathLike, kind: str, most_bytes: int) -> bytes:
+    try:
+        if (size := Path(path).stat().st_size) > most_bytes:
+            raise MetaoptError(f"{path} has {size:,} bytes; a {kind} has at most {most_bytes:,}.")
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise MetaoptError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
+
+
+def read_text(path: PathLike, kind: str, most_bytes: int) -> str:
+    """UTF-8, or what a byte order mark declares, with `\\n` for every line ending."""
+    raw = read_bytes(path, kind, most_bytes)
+    encoding = next((name for marks, name in _BYTE_ORDER_MARKS if raw.startswith(marks)), None)
+    try:
+        text = raw.decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise MetaoptError(
+            f"The {kind} {path} is not {(encoding or 'utf-8').upper()} (see byte {error.start}). "
+            "If its encoding is Windows-1252 or another, save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise MetaoptError(
+            f"The {kind} {path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: PathLike, content: bytes | str) -> None:
+    """Afterwards `path` holds the whole new content or the whole old one."""
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise MetaoptError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Creates `folder` and keeps other runs out. The system drops the lock if we are killed."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise MetaoptError(f"Another run is writing to {folder}. Choose another --out.") from error
+    except OSError as error:
+        raise MetaoptError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_version(path: PathLike, found: Any, newest: int) -> None:
+    if type(found) is not int or found < 1:
+        raise MetaoptError(f"{path} has no valid format_version; metaopt did not write it.")
+    if found > newest:
+        raise MetaoptError(
+            f"{path} has format version {found}, and this metaopt reads up to {newest}. "
+            "Upgrade metaopt."
+        )

@@ -1,0 +1,32 @@
+"""`report.html`: one file that opens offline."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+
+from metaopt.benchmark import records
+from metaopt.benchmark.report import tables
+from metaopt.benchmark.report.plots import Plots
+from metaopt.benchmark.results import Results
+
+
+def _embedded(svg: str) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+
+
+def render(results: Results) -> str:
+    record, plots = results.record, Plots(results)
+    source = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
+    setup = record.settings.model_dump() | record.hardware | record.versions
+    has_speedups = bool(results.ranking()[0].by_task)
+    return jinja2.Template(source, autoescape=True).render(
+        settings=record.settings,
+        score=records.score_name(record.settings),
+        rankings=tables.rankings(results),
+        ranking_plot=_embedded(plots.ranking(record.references[0])),
+        failures=results.failures,
+        tasks=[(tables.task_details(results, t), _embedded(plots.task(t))) for t in record.tasks],
+        profile_plot=has_speedups and _embedded(plots.profile()),
+        setup=tables.Table("", ["setting", "value"], [[k, str(v)] for k, v in setup.items()]),
+    )

@@ -1,0 +1,180 @@
+"""Runs a whole benchmark."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metaopt._config import resolve, specs
+from metaopt._run.mesh import Mesh, hardware
+from metaopt._util import files, processes, trees
+from metaopt._util.errors import MetaoptError
+from metaopt._util.progress import track
+from metaopt.benchmark import candidates
+from metaopt.benchmark.arena import Arena
+from metaopt.benchmark.candidates import Candidate
+from metaopt.benchmark.measure import Measurement
+from metaopt.benchmark.records import Cell, Record, TaskRecord
+from metaopt.benchmark.report import export
+from metaopt.benchmark.results import FILE_NAME, Results
+from metaopt.benchmark.settings import Settings
+from metaopt.tasks import TaskFamily
+from metaopt.tasks.checks import check_objective
+
+_PACKAGES = ("metaopt-jax", "jax", "optax", "dm-haiku", "numpy")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    family: TaskFamily
+    settings: Settings
+    name: str
+    variant: str = ""
+
+
+def run(
+    settings: Settings | files.PathLike | None = None,
+    *,
+    out: files.PathLike = "runs/benchmark",
+    progress: bool = True,
+    **overrides: Any,
+) -> Results:
+    """Tunes, runs and ranks optimizers, and writes the results and the report under `out`.
+
+    `overrides` are keys of `Settings`. An optimizer may be a `base.Optimizer`, which runs as it
+    is, and a task may be a `TaskFamily`. Cells that `out` already holds are not run again.
+    """
+    keys = {"optimizers", "references", "tasks"}
+    given, recorded = resolve.split_objects(overrides, single=set(), listed=keys)
+    settings = Settings.of(settings, recorded)
+    sources = {key: given.get(key, getattr(settings, key)) for key in keys}
+    entries = _entries(sources["tasks"], settings)
+    everyone, references = _candidates(sources["optimizers"], sources["references"], settings)
+    mesh, folder = Mesh(settings.devices), Path(out).expanduser()
+
+    with contextlib.ExitStack() as stack:
+        with processes.failing_together():
+            if processes.is_main_process():
+                stack.enter_context(files.exclusive(folder))
+            if (folder / FILE_NAME).exists():
+                Results.read(folder)  # refuses to replace a foreign or newer file
+        total = len(entries) * (len(everyone) + len(references))
+        report = stack.enter_context(track("Benchmarking", total, show=progress))
+        started = iter(range(total))
+        tasks, cells = [], []
+        for entry in entries:
+            arena = Arena(entry.family, entry.settings, mesh)
+            measured = _measure(
+                arena, everyone, references, folder / "cells", lambda n: report(next(started), n)
+            )
+            cells += [cell.model_copy(update={"task": entry.name}) for cell in measured]
+            tasks.append(
+                TaskRecord(
+                    name=entry.name,
+                    steps=entry.settings.steps,
+                    parameters=trees.size(arena.shapes[0]),
+                    data_digest=arena.data_digest,
+                    fingerprint=arena.fingerprint[:16],
+                    variant=entry.variant,
+                )
+            )
+        report(total, "")
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        record = Record(
+            settings=settings,
+            versions=versions | {"python": platform.python_version()},
+            hardware=hardware() | {"devices": mesh.size},
+            references=references,
+            tasks=tasks,
+            cells=cells,
+        )
+        results = Results(record)
+        if processes.is_main_process():
+            export.write(results, folder)
+    return results
+
+
+def _candidates(
+    optimizers: Any, references: Any, settings: Settings
+) -> tuple[list[Candidate], list[str]]:
+    """Everyone who runs, references included, and the references' labels."""
+    by_label: dict[str, Candidate] = {}
+    identities: dict[str, Any] = {}
+    labels = []
+    for source in (*optimizers, *references):
+        candidate = candidates.from_source(source)
+        identity = resolve.canonical(source) if isinstance(source, str) else id(source)
+        if identities.setdefault(candidate.label, identity) != identity:
+            raise MetaoptError(
+                f"Two optimizers are both named {candidate.label!r}. Give a SPEC the option "
+                "label=NAME, or an object another name."
+            )
+        candidate.example(settings.steps)  # names a bad option before anything runs
+        tuned = candidate.with_tuned_multiplier() if settings.tune_learned else candidate
+        by_label[candidate.label] = tuned
+        labels.append(candidate.label)
+    return list(by_label.values()), list(dict.fromkeys(labels[len(optimizers) :]))
+
+
+def _entries(sources: Any, settings: Settings) -> list[_Entry]:
+    families = resolve.task_families(sources)
+    for family in families:
+        check_objective(family, settings.split, settings.metric)
+    entries = [_Entry(family, settings, family.name) for family in families]
+    for steps in dict.fromkeys(settings.horizons):
+        other = settings.model_copy(update={"steps": steps})
+        entries += [
+            _Entry(f, other, f"{f.name} ({steps} steps)", f"{steps} steps") for f in families
+        ]
+    for width in dict.fromkeys(settings.widths):
+        if not all(isinstance(source, str) for source in sources):
+            raise MetaoptError("widths applies only to built-in tasks that are given by name.")
+        wide = [f"{s}{',' if specs.parse(s).options else ':'}width={width:g}" for s in sources]
+        for family, wider in zip(families, resolve.task_families(wide), strict=True):
+            variant = f"{width:g}x width"
+            entries.append(_Entry(wider, settings, f"{family.name} ({variant})", variant))
+    return entries
+
+
+def _measure(
+    arena: Arena,
+    everyone: list[Candidate],
+    references: list[str],
+    cache: Path,
+    announce: Callable[[str], None],
+) -> list[Cell]:
+    task = arena.family.name
+    cells = {c.label: Cell(optimizer=c.label, task=task) for c in everyone}
+    kept: dict[str, Measurement] = {}
+
+    @contextlib.contextmanager
+    def recording_failure(label: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # an optimizer may be anyone's code
+            if processes.several_processes() and not isinstance(error, ValueError | TypeError):
+                raise  # a lost host: the others could not agree on going on
+            cells[label].error = f"{type(error).__name__}: {error}".strip()[:500]
+
+    by_label = {candidate.label: candidate for candidate in everyone}
+    for label in dict.fromkeys([*references, *by_label]):  # the others are timed beside a reference
+        announce(f"{label} on {task}")
+        with recording_failure(label):
+            measurement = Measurement(arena, by_label[label], cache)
+            cells[label] = measurement.cell
+            measurement.time(next(iter(kept.values()), measurement))
+            if label in references:
+                kept[label] = measurement
+    outcomes = [cell.outcome for cell in cells.values() if cell.outcome]
+    scores = np.array([outcome.scores(arena.settings) for outcome in outcomes])
+    for label in references:
+        announce(f"{label} at other budgets on {task}")
+        if label in kept:
+            with recording_failure(label):
+                kept[label].bracket(scores)
+    return list(cells.values())

@@ -1,0 +1,1 @@
+"""The first shipped rule. Its numbers are frozen."""

@@ -1,0 +1,73 @@
+"""Gradient statistics of a matrix, kept in the eigenbasis of their own Kronecker factors.
+
+The factors are Shampoo's, and the basis is SOAP's (Vyas et al., 2025). Everything is stored
+rotated, so a step needs one rotation in, one out and two Gram matrices. The Gram matrices'
+diagonals track the eigenvalues between refreshes.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metaopt._cpu.linalg import decompose
+
+
+class Side(NamedTuple):
+    values: jax.Array
+    """The gradient's mean square along each direction of the basis."""
+    covariance: jax.Array | None
+    basis: jax.Array | None
+    """Both are None for a side that is not rotated."""
+
+    @staticmethod
+    def start(size: int, rotated: bool, dtype: Any) -> "Side":
+        values = jnp.zeros(size, dtype)
+        if not rotated:
+            return Side(values, None, None)
+        return Side(values, jnp.zeros((size, size), dtype), jnp.eye(size, dtype=dtype))
+
+    def observe(self, rows: jax.Array, value_forgetting: Any, forgetting: Any) -> "Side":
+        covariance = self.covariance
+        if covariance is None:
+            latest = jnp.mean(rows * rows, 1)
+        else:
+            gram = rows @ rows.T
+            latest = jnp.diagonal(gram) / rows.shape[1]
+            covariance = covariance + forgetting * (gram - covariance)
+        return Side(self.values + value_forgetting * (latest - self.values), covariance, self.basis)
+
+
+class Statistics(NamedTuple):
+    fast: jax.Array
+    slow: jax.Array
+    """Two momenta."""
+    left: Side
+    right: Side
+
+    def rotate_in(self, matrix: jax.Array) -> jax.Array:
+        matrix = matrix if self.left.basis is None else self.left.basis.T @ matrix
+        return matrix if self.right.basis is None else matrix @ self.right.basis
+
+    def rotate_out(self, matrix: jax.Array) -> jax.Array:
+        matrix = matrix if self.left.basis is None else self.left.basis @ matrix
+        return matrix if self.right.basis is None else matrix @ self.right.basis.T
+
+    def refreshed(self) -> "Statistics":
+        """The same statistics, in the bases that make both covariances diagonal again."""
+        (left, left_turn), (right, right_turn) = _diagonalize(self.left), _diagonalize(self.right)
+        momenta = jnp.stack([self.fast, self.slow])
+        momenta = momenta if left_turn is None else left_turn.T @ momenta
+        fast, slow = momenta if right_turn is None else momenta @ right_turn
+        return Statistics(fast, slow, left, right)
+
+
+def _diagonalize(side: Side) -> tuple[Side, jax.Array | None]:
+    if side.covariance is None or side.basis is None:
+        return side, None
+    eigh = functools.partial(jnp.linalg.eigh, symmetrize_input=False)
+    values, turn = decompose(eigh, side.covariance)
+    diagonal = jnp.where(np.eye(len(values), dtype=bool), jnp.maximum(values, 0), 0)
+    return Side(side.values @ turn**2, diagonal, side.basis @ turn), turn

@@ -1,0 +1,1 @@
+"""Architectures from the literature, and the import of their published weights."""

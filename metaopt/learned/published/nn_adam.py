@@ -1,0 +1,70 @@
+"""Adam whose four hyperparameters an LSTM moves, for each tensor (google/learned_optimization)."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metaopt._util import trees
+from metaopt._util.trees import Tree
+from metaopt.learned import features
+from metaopt.learned.architecture import Architecture, Groups, Inputs
+from metaopt.learned.published import recurrent
+from metaopt.learned.tensors import Stacks
+
+# Logs of the rate, 1 - beta1, 1 - beta2 and epsilon. Theta and the state hold a tenth of each.
+_START = np.log(np.array([1e-4, 0.1, 0.001, 1e-8], np.float32))
+_LOWEST = np.array([np.log(1e-8), -10, -10, np.log(1e-11)], np.float32)
+_HIGHEST = np.array([np.log(1e3), 0, 0, np.log(1e4)], np.float32)
+
+
+def _log(x: jax.Array) -> jax.Array:
+    return 0.5 * features.clipped_log(x)
+
+
+def _adam(param: jax.Array, grad: jax.Array, moments: jax.Array, controls: jax.Array) -> Any:
+    """The step, the new moments, and what the LSTM reads."""
+    grad = jnp.clip(grad, -features.GRADIENT_LIMIT, features.GRADIENT_LIMIT)
+    rate, forget1, forget2, eps = jnp.exp(jnp.clip(10 * controls, _LOWEST, _HIGHEST))
+    m = (1 - forget1) * moments[0] + forget1 * grad
+    v = (1 - forget2) * moments[1] + forget2 * grad * grad
+    step = rate * (1 + eps) * m / (eps + jnp.sqrt(v + 1e-10))
+    shown = 0.2 * jnp.clip(controls, -5, 5)
+    statistics: list[Any] = [
+        *(shown[1], shown[2], shown[3]),
+        *(1.0 if param.ndim == rank else -1.0 for rank in (1, 0)),
+        shown[0],
+        *(_log(grad.mean()), jnp.sign(grad.mean()), _log(jnp.abs(grad).mean())),
+        *(read(x.mean()) for x in (m, param, v) for read in (_log, jnp.sign)),
+        *(_log(x.var()) for x in (grad, m, param, v)),
+    ]
+    return step, jnp.stack([m, v]), jnp.stack(statistics)
+
+
+@dataclasses.dataclass(frozen=True)
+class NNAdam(Architecture):
+    lstm_size: int = 32
+    output_scale: float = 0.01
+
+    def init(self, key: jax.Array) -> Tree:
+        return {
+            "first_controls": jnp.asarray(_START / 10),
+            "lstm": recurrent.init_lstm(key, 19, self.lstm_size),
+            "to_controls": trees.zeros(recurrent.init_linear(key, self.lstm_size, 4)),
+        }
+
+    def start(self, theta: Tree, stacks: Stacks, params: Groups) -> Tree:
+        moments = stacks.map(lambda param: features.zeros(2, param), params)
+        controls = jnp.tile(theta["first_controls"], (stacks.count, 1))
+        return moments, controls, recurrent.start_lstm(theta["lstm"], stacks.count)
+
+    def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
+        stacks, (moments, controls, lstm) = inputs.stacks, state
+        steps, moments, statistics = stacks.map(
+            _adam, inputs.params, inputs.grads, moments, stacks.split_rows(controls)
+        )
+        output, lstm = recurrent.step_lstm(theta["lstm"], stacks.join_rows(statistics), lstm)
+        controls = controls + self.output_scale * recurrent.linear(theta["to_controls"], output)
+        return steps, (moments, jnp.clip(controls, _LOWEST / 10, _HIGHEST / 10), lstm)
