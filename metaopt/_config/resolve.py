@@ -1,18 +1,50 @@
 """From SPECs to the objects that they name."""
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from metaopt import estimators, learned, tasks
 from metaopt._config import specs
 from metaopt._util import files
-from metaopt._util.errors import MetaoptError, construct
-from metaopt.base import LearnedOptimizer
+from metaopt._util.errors import MetaoptError, construct, unknown
+from metaopt._util.trees import Tree
+from metaopt.base import LearnedOptimizer, Optimizer
+from metaopt.baselines import registry
 from metaopt.learned import weights
 from metaopt.tasks.checks import check_shapes
+
+_RATE_OPTIONS = {"learning_rate", "times", "lrs", "schedule.lrs"}
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedOptimizer:
+    """What an optimizer's SPEC names. Just one of `ready`, `name` and `architecture` is set."""
+
+    label: str
+    """Its name in results: the SPEC's option `label`, or else the SPEC."""
+    ready: Optimizer | None = None
+    """One with nothing left to choose: the user's own, or a baseline whose rate is given."""
+    name: str | None = None
+    """A baseline whose rate is left open, so that a benchmark tunes it."""
+    architecture: LearnedOptimizer | None = None
+    theta: Tree = None
+    """The stored weights of `architecture`, or fresh ones."""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """With `name`, every option. With `architecture`, those of the wrappers."""
+
+    def build(self) -> Optimizer:
+        """The optimizer, untuned: what the SPEC leaves open has its default."""
+        if self.ready is not None:
+            return self.ready
+        if self.architecture is not None:
+            return registry.wrap(self.architecture.opt_fn(self.theta), self.options)
+        return registry.get(str(self.name), **self.options)
 
 
 def canonical(spec: str) -> str:
@@ -85,6 +117,41 @@ def architecture(source: str | LearnedOptimizer) -> LearnedOptimizer:
     if specs.python_file(spec.target):
         return user_object(spec, "optimizer", (LearnedOptimizer,))
     return learned.get(spec.target, **spec.options)
+
+
+def optimizer(source: files.PathLike | Optimizer) -> NamedOptimizer:
+    """A baseline, an architecture, `pretrained`, a weight file, a run's folder or `file.py`."""
+    if isinstance(source, Optimizer):
+        return NamedOptimizer(source.name, ready=source)
+    if not isinstance(source, str | os.PathLike):
+        raise MetaoptError(f"An optimizer must be a SPEC or a base.Optimizer; got {source!r}.")
+    target, options = specs.parse(os.fspath(source))
+    label = str(options.pop("label", None) or canonical(os.fspath(source)))
+    name, known = target.lower(), [*registry.all_names(), *learned.names(), "pretrained"]
+    if name in known and (Path(target) / weights.FILE_NAME).exists():
+        raise MetaoptError(
+            f"{target!r} is both an optimizer's name and a run's folder here. Write ./{target} for "
+            "the run, or rename the folder."
+        )
+    if name in registry.all_names():
+        if options.keys() & _RATE_OPTIONS:
+            return NamedOptimizer(label, ready=registry.get(name, **options))
+        return NamedOptimizer(label, name=name, options=options)
+    options, wrapping = registry.split_wrapper_options(options)
+    spec = specs.Spec(target, options)
+    if name in learned.names():
+        found = learned.get(target, **options)
+    elif specs.python_file(target):
+        found = user_object(spec, "optimizer", (Optimizer, LearnedOptimizer))
+    elif is_weights(target):
+        found, theta, _ = stored_weights(spec)
+        return NamedOptimizer(label, architecture=found, theta=theta, options=wrapping)
+    else:
+        raise unknown("optimizer", target, known)
+    if isinstance(found, Optimizer):
+        return NamedOptimizer(label, ready=registry.wrap(found, wrapping))
+    theta = jax.jit(found.init)(jax.random.key(0))
+    return NamedOptimizer(label, architecture=found, theta=theta, options=wrapping)
 
 
 def is_weights(target: str) -> bool:

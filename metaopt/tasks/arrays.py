@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,6 +14,9 @@ from metaopt._util.trees import Tree
 from metaopt.tasks import checks, scale
 from metaopt.tasks.base import SPLITS, LossOutput, Task, draw_rows
 from metaopt.tasks.streams import ArrayStream, IteratorStream, Stream
+
+if TYPE_CHECKING:
+    from metaopt.layout import Layout
 
 _MOST_RESIDENT_BYTES = 1 << 30
 _CHUNK_BYTES = 128 << 20
@@ -34,6 +37,7 @@ def from_arrays(
     classes: Mapping[str, int] | None = None,
     chunk_rows: int | None = None,
     name: str = "task",
+    layout: "Layout | None" = None,
 ) -> Task:
     """A task from any model library. It is checked at once, and bad input names its cause.
 
@@ -52,6 +56,7 @@ def from_arrays(
         classes: The number of classes of each label array, as in `{"y": 10}`, to check its range.
         chunk_rows: Streams the training set in chunks of this many rows.
         name: The task's name in logs and results.
+        layout: How optimizers see the parameters, where names and shapes do not tell.
     """
     check_count("batch_size", batch_size)
     if chunk_rows is not None:
@@ -79,6 +84,7 @@ def from_arrays(
         )
     functions = _Functions(init, loss, eval_loss or loss, metrics, has_state)
     task = _ArrayTask(name, functions, splits, batch_size, stream)
+    task.layout = layout
     checks.check_shapes(task)
     checks.check_start(task)
     return task

@@ -63,7 +63,7 @@ class _Augmented(TaskFamily):
     def __init__(self, family: TaskFamily, limits: Augmentation) -> None:
         self.family, self.limits = family, limits
         self.name, self.splits = family.name, family.splits
-        self.steps_per_chunk = family.steps_per_chunk
+        self.steps_per_chunk, self.layout = family.steps_per_chunk, family.layout
 
     @property
     def data(self) -> Tree:
@@ -92,7 +92,7 @@ class _Member(Task):
 
     def __init__(self, inner: Task, limits: Augmentation, strengths: _Strengths) -> None:
         self.inner, self.limits, self.strengths, self.name = inner, limits, strengths, inner.name
-        self.loss_factor = limits.loss_scale**strengths.loss
+        self.layout, self.loss_factor = inner.layout, limits.loss_scale**strengths.loss
 
     def _rescale(self, tree: Tree, power: int, factor: Any = 1.0) -> Tree:
         leaves, structure = jax.tree.flatten(tree)

@@ -1,13 +1,16 @@
 """The contracts of a task and of a family of tasks."""
 
 import abc
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from metaopt._util import trees
 from metaopt._util.trees import Tree
+
+if TYPE_CHECKING:
+    from metaopt.layout import Layout
 
 SPLITS = ("train", "valid", "test")
 
@@ -22,6 +25,8 @@ class TaskFamily(abc.ABC):
     splits: tuple[str, ...] = SPLITS
     steps_per_chunk: int | None = None
     """For streamed data: how many steps one chunk serves."""
+    layout: "Layout | None" = None
+    """How optimizers see the parameters. Without one, it is inferred from names and shapes."""
 
     @property
     def data(self) -> Tree:
