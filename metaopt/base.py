@@ -1,8 +1,10 @@
 """The two contracts that hand-designed and learned optimizers share."""
 
 import abc
+import copy
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from metaopt._util import trees
 from metaopt._util.errors import MetaoptError, check_positive
 from metaopt._util.sharding import call_with_automatic_axes, shard_like
 from metaopt._util.trees import Tree
+from metaopt.layout import Layout, whole_model
 
 __all__ = ["LearnedOptimizer", "OptState", "Optimizer"]
 
@@ -26,6 +29,41 @@ class OptState(NamedTuple):
     iteration: jax.Array
     num_steps: jax.Array | None
     rule_state: optax.OptState
+
+
+class _LayoutKey(str):
+    """Carries a layout in a state's tree structure, as the key of a dict of one entry.
+
+    Flax and orbax can store that, unlike a node of our own. The text is a digest, so that jit, and
+    a checkpoint that is being restored, tell two layouts apart.
+    """
+
+    layout: Layout
+
+
+def _attach(layout: Layout | None, rule_state: optax.OptState) -> optax.OptState:
+    if layout is None:
+        return rule_state
+    declared = {name: value for name, value in settings(layout).items() if value not in (None, ())}
+    key = _LayoutKey(f"layout_{hashlib.sha256(repr(declared).encode()).hexdigest()[:12]}")
+    key.layout = layout
+    return {key: rule_state}
+
+
+def _detach(carried: Any) -> tuple[Layout | None, optax.OptState]:
+    """The inverse of `_attach`."""
+    if isinstance(carried, dict) and isinstance(key := next(iter(carried), None), _LayoutKey):
+        return key.layout, carried[key]
+    return None, carried
+
+
+def as_optax(
+    optimizer: "Optimizer", num_steps: Scalar | None, layout: Layout | None
+) -> optax.GradientTransformationExtraArgs:
+    """`optimizer.as_optax`, which a subclass may have overridden without the argument `layout`."""
+    if layout is None:
+        return optimizer.as_optax(num_steps)
+    return optimizer.as_optax(num_steps, layout=layout)
 
 
 class Optimizer(abc.ABC):
@@ -42,6 +80,8 @@ class Optimizer(abc.ABC):
     """Whether `eval_params` differs from the weights that are trained."""
     gradients_per_step = 1
     """Above 1, the rule is also given `grad_fn`, and the benchmark charges for the calls."""
+    layout: Layout | None = None
+    """What `as_optax` or `init` was given, for `rule` to pass to `layout.read`."""
 
     @abc.abstractmethod
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
@@ -55,13 +95,24 @@ class Optimizer(abc.ABC):
         """The weights to evaluate, given the state of `as_optax`. Averaging rules override it."""
         return params
 
-    def as_optax(self, num_steps: Scalar | None = None) -> optax.GradientTransformationExtraArgs:
+    def _with_layout(self, layout: Layout | None) -> "Optimizer":
+        if layout is None:
+            return self
+        if not isinstance(layout, Layout):
+            raise MetaoptError(f"layout must be a metaopt.Layout; got {layout!r}.")
+        twin = copy.copy(self)
+        object.__setattr__(twin, "layout", layout)  # a subclass may be frozen
+        return twin
+
+    def as_optax(
+        self, num_steps: Scalar | None = None, layout: Layout | None = None
+    ) -> optax.GradientTransformationExtraArgs:
         """This optimizer for an optax loop: `tx.update(grads, state, params, value=loss)`."""
         if num_steps is not None:
             check_positive("num_steps", num_steps)
         elif self.needs_num_steps:
             raise MetaoptError(f"{self.name} needs the length of the run: pass num_steps=...")
-        rule = optax.with_extra_args_support(self.rule(num_steps))
+        rule = optax.with_extra_args_support(self._with_layout(layout).rule(num_steps))
 
         def init(params: Tree) -> optax.OptState:
             if not self.accepts_complex and any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
@@ -70,7 +121,10 @@ class Optimizer(abc.ABC):
                     "AdamW, or store real and imaginary parts as separate arrays."
                 )
             params = widen(params)
-            state = call_with_automatic_axes(rule.init, params, params)
+            with whole_model(params) as is_outermost:
+                if layout is not None and is_outermost:
+                    layout.check(params)
+                state = call_with_automatic_axes(rule.init, params, params)
             return trees.cast_like(state, state)
 
         def update(
@@ -79,13 +133,11 @@ class Optimizer(abc.ABC):
             self._check_extra_arguments(extra)
             if grad_fn := extra.get("grad_fn"):
                 extra["grad_fn"] = lambda wide: widen(grad_fn(narrow(wide, params)))
-            steps, new_state = call_with_automatic_axes(
-                functools.partial(rule.update, **extra),
-                updates,
-                widen(updates),
-                state,
-                widen(params),
-            )
+            grads = widen(updates)
+            with whole_model(grads):
+                steps, new_state = call_with_automatic_axes(
+                    functools.partial(rule.update, **extra), updates, grads, state, widen(params)
+                )
             return shard_like(narrow(steps, updates), updates), trees.cast_like(new_state, state)
 
         return optax.GradientTransformationExtraArgs(init, update)
@@ -109,9 +161,10 @@ class Optimizer(abc.ABC):
         model_state: Tree = None,
         num_steps: Scalar | None = None,
         key: jax.Array | None = None,
+        layout: Layout | None = None,
     ) -> OptState:
         params, model_state = trees.cast_like((params, model_state), (params, model_state))
-        rule_state = self.as_optax(num_steps).init(params)
+        rule_state = _attach(layout, as_optax(self, num_steps, layout).init(params))
         horizon = None if num_steps is None else jnp.asarray(num_steps, jnp.int32)
         return OptState(params, model_state, jnp.zeros((), jnp.int32), horizon, rule_state)
 
@@ -127,14 +180,15 @@ class Optimizer(abc.ABC):
         """One step. Without a `model_state`, the old one is kept."""
         given = {"value": loss, "key": key, "grad_fn": grad_fn}
         extra = {name: value for name, value in given.items() if value is not None}
-        steps, rule_state = self.as_optax(state.num_steps).update(
-            grad, state.rule_state, state.params, **extra
+        layout, rule_state = _detach(state.rule_state)
+        steps, rule_state = as_optax(self, state.num_steps, layout).update(
+            grad, rule_state, state.params, **extra
         )
         return state._replace(
             params=optax.apply_updates(state.params, steps),
             model_state=state.model_state if model_state is None else model_state,
             iteration=optax.safe_increment(state.iteration),
-            rule_state=rule_state,
+            rule_state=_attach(layout, rule_state),
         )
 
     def get_params(self, state: OptState) -> Tree:
@@ -143,7 +197,9 @@ class Optimizer(abc.ABC):
 
     def get_eval_params(self, state: OptState) -> Tree:
         """The weights to evaluate: an average for schedule-free and EMA, else `get_params`."""
-        return narrow(self.eval_params(state.rule_state, widen(state.params)), state.params)
+        layout, rule_state = _detach(state.rule_state)
+        params = self._with_layout(layout).eval_params(rule_state, widen(state.params))
+        return narrow(params, state.params)
 
     def get_state(self, state: OptState) -> Tree:
         return state.model_state

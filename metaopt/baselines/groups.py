@@ -12,7 +12,7 @@ import optax
 from metaopt._util import trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, Scalar, settings
+from metaopt.base import Optimizer, Scalar, as_optax, settings
 from metaopt.baselines import schedules
 from metaopt.baselines.wrappers import Wrapper
 
@@ -72,7 +72,7 @@ class Groups(Wrapper):
         ]
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        rules = [member.as_optax(num_steps) for member in self._members()]
+        rules = [as_optax(member, num_steps, self.layout) for member in self._members()]
 
         def init(params: Tree) -> Any:
             labels = self._labels(params)

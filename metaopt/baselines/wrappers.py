@@ -9,7 +9,7 @@ import optax
 
 from metaopt._util.errors import MetaoptError, check_count, check_decay, check_positive
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, Scalar, describe
+from metaopt.base import Optimizer, Scalar, as_optax, describe
 from metaopt.baselines import schedules
 
 
@@ -45,7 +45,7 @@ class Wrapper(Optimizer):
 
     def _around(self, num_steps: Scalar | None, before: Any = None, after: Any = None) -> Any:
         """The inner rule, between stateless changes to its gradient and to its update."""
-        inner = self.optimizer.as_optax(num_steps)
+        inner = as_optax(self.optimizer, num_steps, self.layout)
 
         def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
             if before and (grad_fn := extra.get("grad_fn")):
@@ -110,7 +110,7 @@ class WeightDecay(Wrapper):
         rate = schedules.bind(self.rate, num_steps)
         negative = (lambda step: -rate(step)) if callable(rate) else -rate
         decay = optax.add_decayed_weights(negative, self.mask)
-        return optax.chain(self.optimizer.as_optax(num_steps), decay)
+        return optax.chain(as_optax(self.optimizer, num_steps, self.layout), decay)
 
 
 @dataclass
@@ -129,7 +129,7 @@ class Accumulate(Wrapper):
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         updates = None if num_steps is None else jnp.maximum(num_steps // self.steps, 1)
-        multi = optax.MultiSteps(self.optimizer.as_optax(updates), self.steps)
+        multi = optax.MultiSteps(as_optax(self.optimizer, updates, self.layout), self.steps)
 
         def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
             multi_state, mean_loss = state
@@ -158,7 +158,7 @@ class Graft(Wrapper):
         return [self.optimizer, self.magnitude]
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        rules = [member.as_optax(num_steps) for member in self._members()]
+        rules = [as_optax(member, num_steps, self.layout) for member in self._members()]
 
         def graft(direction: jax.Array, sized: jax.Array) -> jax.Array:
             length, wanted = (optax.safe_norm(step.ravel(), 1e-30) for step in (direction, sized))
@@ -187,7 +187,7 @@ class EMA(Wrapper):
         self.averages_params = True
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        inner = self.optimizer.as_optax(num_steps)
+        inner = as_optax(self.optimizer, num_steps, self.layout)
 
         def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
             steps, inner_state = inner.update(grad, state[0], params, **extra)

@@ -1,0 +1,61 @@
+"""Limits that a dataclass declares on its fields, as in `b1: Decay = 0.9`.
+
+A limit is a function of a name and a value, in an `Annotated` type, that raises `MetaoptError`.
+A traced number has no value yet, and passes.
+"""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from metaopt._util import errors
+
+Limit = Callable[[str, Any], None]
+
+# The continuous ones may be traced, which no static type expresses.
+NonNegative = Annotated[Any, errors.check_non_negative]
+Positive = Annotated[Any, errors.check_positive]
+Decay = Annotated[Any, errors.check_decay]
+"""In [0, 1)."""
+Fraction = Annotated[Any, errors.check_fraction]
+"""In [0, 1]."""
+Count = Annotated[int, errors.check_count]
+"""A whole number from 1."""
+Flag = Annotated[bool, errors.check_flag]
+
+
+def count_up_to(most: int) -> Limit:
+    """For `Annotated[int, count_up_to(32)]`."""
+    return functools.partial(errors.check_count, most=most)
+
+
+def number(allowed: str, test: Callable[[Any], bool]) -> Limit:
+    """For `Annotated[float, number("above 1", lambda x: x > 1)]`."""
+    return functools.partial(errors.check_number, allowed=allowed, test=test)
+
+
+def check(name: str, value: Any, annotation: Any) -> None:
+    """Applies the limits of one annotation. `Decay | None` also lets None pass."""
+    parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Annotated:
+        for limit in filter(callable, parts[1:]):
+            limit(name, value)
+    elif len(parts) == 2 and parts[1] is type(None) and value is not None:
+        check(name, value, parts[0])
+
+
+def check_fields(instance: Any) -> None:
+    """Applies the limits of each field of a dataclass. Call it from `__post_init__`."""
+    for name, annotation in annotations(type(instance)).items():
+        check(name, getattr(instance, name), annotation)
+
+
+def annotations(cls: type) -> dict[str, Any]:
+    """The type of each field of a dataclass, also under `from __future__ import annotations`."""
+    types = {field.name: field.type for field in dataclasses.fields(cls)}
+    if any(isinstance(annotation, str) for annotation in types.values()):
+        hints = typing.get_type_hints(cls, include_extras=True)
+        return {name: hints[name] for name in types}
+    return types

@@ -1,0 +1,35 @@
+"""The paths by which users name parameters, and the patterns that match them."""
+
+import fnmatch
+from collections.abc import Iterable
+
+import jax
+
+from metaopt._util.errors import MetaoptError
+from metaopt._util.trees import Tree, path_name
+
+_FLAX_BOXES = ("Variable", "VariableState", "AxisMetadata")
+
+
+def _is_flax_box(node: object) -> bool:
+    return any(
+        cls.__name__ in _FLAX_BOXES and cls.__module__.startswith("flax.")
+        for cls in type(node).__mro__
+    )
+
+
+def of(tree: Tree) -> list[str]:
+    """Each leaf's path, such as `mlp/linear_0/w`, without the `value` that a Flax box adds."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box)
+    return [path_name(path) for path, node in nodes for _ in jax.tree.leaves(node)]
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Whether the pattern, which may be a glob, is a run of whole names in the path."""
+    globs = pattern, f"*/{pattern}", f"{pattern}/*", f"*/{pattern}/*"
+    return any(fnmatch.fnmatchcase(path, glob) for glob in globs)
+
+
+def no_match(pattern: str, paths: Iterable[str], kind: str = "parameter") -> MetaoptError:
+    shown = ", ".join(list(paths)[:20])
+    return MetaoptError(f"The pattern {pattern!r} matches no {kind}. Paths: {shown}.")
