@@ -22,12 +22,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import metaopt
 from metaopt import cli, devices
-from metaopt._cpu import route
 from metaopt._run.mesh import Mesh, hardware
 from metaopt._util import trees
 from metaopt.benchmark import Settings, candidates
-from metaopt.benchmark.arena import Arena
-from metaopt.benchmark.runner import Run, Runner
+from metaopt.benchmark.sweep import Run, Sweep
+from metaopt.benchmark.workload import Workload
 from metaopt.cli import commands  # noqa: F401  (imported before the clocks start)
 from metaopt.outer_train import problem, step
 
@@ -46,7 +45,7 @@ def _mlp_flop(name: str, hidden: str) -> int:
 def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
     """`metaopt train` as a user runs it. Only steps inside an episode are counted."""
     devices.configure()
-    steps_at_once, outer_steps = (1, 40) if route.on_cpu() else (10, 120)
+    steps_at_once, outer_steps = (1, 40) if Mesh().on_cpu else (10, 120)
     phases: Figures = collections.defaultdict(float)
 
     def note(event: str, duration_secs: float, **_: Any) -> None:
@@ -84,11 +83,10 @@ def scaling() -> Figures:
     def measure(**changes: Any) -> np.ndarray:
         settings = {"optimizer": "mlp", "estimator": "pes", "min_horizon": 9000}
         built = problem.build(None, settings | small | changes | {"max_horizon": 9000})
-        shared = jax.jit(lambda: step.first_shared(built, None, jnp.int32(0)))()
-        first = functools.partial(step.first_particles, built, 0, built.recipe.pairs)
-        particles = jax.jit(first, out_shardings=mesh.sharded)(shared)
+        shared, (particles,) = jax.jit(lambda: step.first_state(built, mesh, None, jnp.int32(0)))()
+        shared, particles = mesh.replicate(shared), mesh.shard(particles)
         arguments = shared, mesh.replicate(built.families[0].data), particles
-        advance = jax.jit(functools.partial(step.advance, built, 0, mesh))
+        advance = jax.jit(functools.partial(step.advance, built, mesh, 0))
         compiled = advance.lower(*arguments).compile()
         seconds = timeit.repeat(
             lambda: jax.block_until_ready(compiled(*arguments)), number=1, repeat=12
@@ -165,11 +163,11 @@ def sweep() -> Figures:
     family = metaopt.tasks.get("fashion8_mlp32")
     family.data  # noqa: B018  (the peer's batches are in memory before its clock starts)
     marks = [time.perf_counter()]
-    arena = Arena(family, Settings(steps=1000, eval_batches=20), Mesh())
-    runner = Runner(arena, candidates.from_source("adam:schedule=constant"), ["learning_rate"])
+    workload = Workload(family, Settings(steps=1000, eval_batches=20), Mesh())
+    adam = Sweep(workload, candidates.from_source("adam:schedule=constant"), ["learning_rate"])
     runs = [Run({"learning_rate": r}, seed) for r in np.logspace(-4, -1, 8) for seed in range(3)]
     for _ in range(2):
-        runner.train(runs, 1000, curves=True)
+        adam.train(runs, 1000, curves=True)
         marks.append(time.perf_counter())
     return dict(zip(("sweep_s", "warm_sweep_s"), np.diff(marks).tolist(), strict=True))
 

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from metaopt import MetaoptError, base, benchmark
-from metaopt.benchmark.runner import Runner
+from metaopt.benchmark.sweep import Sweep
 
 SLOW = "sgd:learning_rate=0.02"
 NASTY = "=<script>$x_$/../a"
@@ -103,9 +103,9 @@ def test_outputs_keep_names_as_text(folder):
 
 
 def test_only_new_or_changed_cells_run(folder, tmp_path, monkeypatch):
-    out, trained, train = shutil.copytree(folder, tmp_path / "out"), set(), Runner.train
+    out, trained, train = shutil.copytree(folder, tmp_path / "out"), set(), Sweep.train
     monkeypatch.setattr(
-        Runner,
+        Sweep,
         "train",
         lambda self, *a, **k: trained.add(self._candidate.label) or train(self, *a, **k),
     )
@@ -154,14 +154,15 @@ def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
     options = COMMON | {"optimizers": "sgd", "references": "sgd", "steps": 60, "max_budget": 1}
     plain = benchmark.run(out=tmp_path / "plain", **options)
     monkeypatch.setenv("METAOPT_ROUTE", "accelerator")
-    sizes, launch = set(), Runner._launch
+    sizes, trace = set(), Sweep.trace
     monkeypatch.setattr(
-        Runner, "_launch", lambda self, runs, *a: sizes.add(len(runs)) or launch(self, runs, *a)
+        Sweep, "trace", lambda self, runs, *a: sizes.add(runs) or trace(self, runs, *a)
     )
-    for name, limit, size in [("roomy", None, 16), ("tight", 1e-9, 1)]:
+    # 14 tuning runs, 4 more if the grid extends, 3 seeds, and one for each device to be timed.
+    for name, limit, expected in [("roomy", None, {14, 4, 2}), ("tight", 1e-9, {2})]:
         sizes.clear()
         batched = benchmark.run(out=tmp_path / name, memory_gib=limit, devices=2, **options)
-        assert sizes == {2 * size} and not batched.failures
+        assert sizes == expected and not batched.failures
         ours, theirs = (r.cell("sgd", "bowl.py:task").outcome for r in (batched, plain))
         assert ours.tuned == theirs.tuned and batched.cell("sgd", "bowl.py:task").timing
         assert_close(ours.finals("train/loss"), theirs.finals("train/loss"), rtol=1e-2)

@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_close
 
 from metaopt import baselines, tasks
-from metaopt._run import inner
+from metaopt.outer_train.episodes import Objective, episodes
 
 
 class Halving(tasks.Task):
@@ -24,7 +24,7 @@ class Halving(tasks.Task):
 
 
 def episode(objective, opt_fn=baselines.SGD, rate=0.5):
-    unroll, key = inner.episodes(Halving(), {}, opt_fn, objective, (3, 3)), jax.random.key(0)
+    unroll, key = episodes(Halving(), {}, opt_fn, objective, (3, 3)), jax.random.key(0)
     run = jax.jit(
         lambda: jax.lax.scan(
             lambda s, _: unroll.step(rate, s, key), unroll.init(rate, key), length=4
@@ -42,11 +42,11 @@ LOGS = T * np.log(1 / 4)
 @pytest.mark.parametrize(
     ("objective", "expected"),
     [
-        (inner.Objective("mean"), LOGS),
-        (inner.Objective("final"), 3 * LOGS * (T == 3)),
-        (inner.Objective("late"), 25 * (T / 3) ** 24 * LOGS),
-        (inner.Objective("mean", "valid"), (T > 0) * np.log(0.25**T + 2)),
-        (inner.Objective("mean", "train", "-p"), (T > 0) * -(0.5**T)),
+        (Objective("mean"), LOGS),
+        (Objective("final"), 3 * LOGS * (T == 3)),
+        (Objective("late"), 25 * (T / 3) ** 24 * LOGS),
+        (Objective("mean", "valid"), (T > 0) * np.log(0.25**T + 2)),
+        (Objective("mean", "train", "-p"), (T > 0) * -(0.5**T)),
     ],
 )
 def test_objectives(objective, expected):
@@ -54,18 +54,16 @@ def test_objectives(objective, expected):
 
 
 def test_averaged_weights_are_the_ones_scored():
-    losses = episode(
-        inner.Objective(), lambda rate: baselines.EMA(baselines.SGD(rate), 0.5), rate=1.0
-    )
+    losses = episode(Objective(), lambda rate: baselines.EMA(baselines.SGD(rate), 0.5), rate=1.0)
     assert_close(losses, LOGS, 1e-4)
 
 
 def test_a_rising_loss_is_capped_and_then_diverged():
-    assert_close(episode(inner.Objective(), rate=21.0), np.array([0, 3, 3, np.nan]))
+    assert_close(episode(Objective(), rate=21.0), np.array([0, 3, 3, np.nan]))
 
 
 def test_horizons_are_log_uniform():
-    unroll = inner.episodes(Halving(), {}, baselines.SGD, inner.Objective(), (10, 1000))
+    unroll = episodes(Halving(), {}, baselines.SGD, Objective(), (10, 1000))
     draw = jax.jit(jax.vmap(lambda key: unroll.init(0.1, key).opt_state.num_steps))
     horizons = draw(jax.random.split(jax.random.key(0), 4000))
     assert_close(np.percentile(horizons, [0, 25, 50, 100]), np.array([10, 31.6, 100, 1000]), 0.1)

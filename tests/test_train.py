@@ -120,7 +120,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(whole, copy, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(MetaoptError, match="disk is full"):
-        patch.setattr("orbax.checkpoint.Checkpointer.save", full)
+        patch.setattr("orbax.checkpoint.CheckpointManager.save", full)
         train(copy, outer_steps=25)
     assert trees.digest(train(copy).theta) == trees.digest(whole.theta)
 

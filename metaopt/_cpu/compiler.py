@@ -7,8 +7,6 @@ from typing import Any
 
 import jax
 
-from metaopt._cpu import route
-
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -25,7 +23,7 @@ def compiler_options(
 
     `few_loops` says that little of the program's time goes to elementwise loops.
     """
-    if not route.on_cpu() or jax.config.values["jax_disable_most_optimizations"]:
+    if jax.config.values["jax_disable_most_optimizations"]:
         return {}
     # Level 3 unrolls more, and its code is both slower and slower to make.
     options: dict[str, Any] = {"xla_backend_optimization_level": 1 if hurry else 2}

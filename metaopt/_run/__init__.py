@@ -1,1 +1,1 @@
-"""What meta-training and benchmarking share: the inner step, the mesh and its data."""
+"""What meta-training and benchmarking share: the inner step, and the devices that run it."""

@@ -15,10 +15,6 @@ def is_main_process() -> bool:
     return jax.process_index() == 0
 
 
-def process_index() -> int:
-    return jax.process_index()
-
-
 def several_processes() -> bool:
     return jax.process_count() > 1
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -15,9 +17,19 @@ _SECONDS_BETWEEN_LINES = 15
 Report = Callable[[float, str], None]
 
 
+def _interrupt() -> None:
+    raise KeyboardInterrupt
+
+
 @contextlib.contextmanager
-def track(title: str, total: int, done: int = 0, show: bool = True) -> Iterator[Report]:
-    """Yields `report(done, note)`."""
+def track(
+    title: str,
+    total: int,
+    done: int = 0,
+    show: bool = True,
+    on_closed: Callable[[], None] = _interrupt,
+) -> Iterator[Report]:
+    """Yields `report(done, note)`. It calls `on_closed` if the reader has gone, as `head` does."""
     console = rich.console.Console(stderr=True, quiet=not (show and processes.is_main_process()))
     bar = rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
@@ -42,11 +54,15 @@ def track(title: str, total: int, done: int = 0, show: bool = True) -> Iterator[
             left = round((total - done) * (now - since) / (done - done_then))
             status += f"  ETA {datetime.timedelta(seconds=left)}"
         bar.update(line, completed=done, status=f"{status}  {note}")
-        if not console.is_terminal and (now - printed > _SECONDS_BETWEEN_LINES or done >= total):
-            console.print(
-                f"{title} {status}  {note}", markup=False, highlight=False, soft_wrap=True
-            )
+        is_due = now - printed > _SECONDS_BETWEEN_LINES or done >= total
+        if is_due and not (console.is_terminal or console.quiet):
             printed = now
+            try:
+                print(f"{title} {status}  {note}", file=sys.stderr, flush=True)
+            except BrokenPipeError:
+                with open(os.devnull, "w") as nowhere:  # so that later messages do not fail too
+                    os.dup2(nowhere.fileno(), sys.stderr.fileno())
+                on_closed()
 
     with bar:
         yield report

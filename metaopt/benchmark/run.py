@@ -1,5 +1,6 @@
 """Runs a whole benchmark."""
 
+import collections
 import contextlib
 import dataclasses
 import importlib.metadata
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from metaopt._config import resolve, specs
@@ -16,17 +18,18 @@ from metaopt._util import files, processes, trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.progress import track
 from metaopt.benchmark import candidates
-from metaopt.benchmark.arena import Arena
 from metaopt.benchmark.candidates import Candidate
-from metaopt.benchmark.measure import Measurement
+from metaopt.benchmark.measure import Measurement, OnProgress
 from metaopt.benchmark.records import Cell, Record, TaskRecord
 from metaopt.benchmark.report import export
 from metaopt.benchmark.results import FILE_NAME, Results
-from metaopt.benchmark.settings import Settings
+from metaopt.benchmark.settings import Settings, check_limits
+from metaopt.benchmark.workload import Workload
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.checks import check_objective
 
 _PACKAGES = ("metaopt-jax", "jax", "optax", "dm-haiku", "numpy")
+_LEAST_COPIES = 3  # of the weights in any run: its first ones, its own, and their gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +56,20 @@ def run(
     given, recorded = resolve.split_objects(overrides, single=set(), listed=keys)
     settings = Settings.of(settings, recorded)
     sources = {key: given.get(key, getattr(settings, key)) for key in keys}
+    check_limits(settings)
+    if settings.precision == "default":  # so that the results record what JAX was set to
+        ambient = jax.config.values["jax_default_matmul_precision"]
+        settings = settings.model_copy(update={"precision": ambient or "default"})
     entries = _entries(sources["tasks"], settings)
     everyone, references = _candidates(sources["optimizers"], sources["references"], settings)
     mesh, folder = Mesh(settings.devices), Path(out).expanduser()
+    workloads = collections.deque(Workload(e.family, e.settings, mesh) for e in entries)
+    for workload in workloads:
+        workload.check_memory(_LEAST_COPIES * trees.nbytes(workload.shapes))
 
     with contextlib.ExitStack() as stack:
+        if settings.precision != "default":
+            stack.enter_context(jax.default_matmul_precision(settings.precision))
         with processes.failing_together():
             if processes.is_main_process():
                 stack.enter_context(files.exclusive(folder))
@@ -66,20 +78,23 @@ def run(
         total = len(entries) * (len(everyone) + len(references))
         report = stack.enter_context(track("Benchmarking", total, show=progress))
         started = iter(range(total))
+
+        def announce(note: str) -> OnProgress:
+            report(done := next(started), note)
+            return lambda share: report(done + share, f"{note}: {share:.1%}")
+
         tasks, cells = [], []
         for entry in entries:
-            arena = Arena(entry.family, entry.settings, mesh)
-            measured = _measure(
-                arena, everyone, references, folder / "cells", lambda n: report(next(started), n)
-            )
+            workload = workloads.popleft()  # its data leaves the devices when the next one starts
+            measured = _measure(workload, everyone, references, folder / "cells", announce)
             cells += [cell.model_copy(update={"task": entry.name}) for cell in measured]
             tasks.append(
                 TaskRecord(
                     name=entry.name,
                     steps=entry.settings.steps,
-                    parameters=trees.size(arena.shapes[0]),
-                    data_digest=arena.data_digest,
-                    fingerprint=arena.fingerprint[:16],
+                    parameters=workload.parameters,
+                    data_digest=workload.data_digest,
+                    fingerprint=workload.fingerprint[:16],
                     variant=entry.variant,
                 )
             )
@@ -142,13 +157,13 @@ def _entries(sources: Any, settings: Settings) -> list[_Entry]:
 
 
 def _measure(
-    arena: Arena,
+    workload: Workload,
     everyone: list[Candidate],
     references: list[str],
     cache: Path,
-    announce: Callable[[str], None],
+    announce: Callable[[str], OnProgress],
 ) -> list[Cell]:
-    task = arena.family.name
+    task = workload.family.name
     cells = {c.label: Cell(optimizer=c.label, task=task) for c in everyone}
     kept: dict[str, Measurement] = {}
 
@@ -163,18 +178,19 @@ def _measure(
 
     by_label = {candidate.label: candidate for candidate in everyone}
     for label in dict.fromkeys([*references, *by_label]):  # the others are timed beside a reference
-        announce(f"{label} on {task}")
+        report = announce(f"{label} on {task}")
         with recording_failure(label):
-            measurement = Measurement(arena, by_label[label], cache)
+            measurement = Measurement(workload, by_label[label], cache)
             cells[label] = measurement.cell
+            measurement.run(report)
             measurement.time(next(iter(kept.values()), measurement))
             if label in references:
                 kept[label] = measurement
     outcomes = [cell.outcome for cell in cells.values() if cell.outcome]
-    scores = np.array([outcome.scores(arena.settings) for outcome in outcomes])
+    scores = np.array([outcome.scores(workload.settings) for outcome in outcomes])
     for label in references:
-        announce(f"{label} at other budgets on {task}")
+        report = announce(f"{label} at other budgets on {task}")
         if label in kept:
             with recording_failure(label):
-                kept[label].bracket(scores)
+                kept[label].bracket(scores, report)
     return list(cells.values())

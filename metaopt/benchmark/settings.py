@@ -2,11 +2,26 @@
 
 from typing import Annotated, Literal
 
+import jax
 import pydantic
 
 from metaopt._config import resolve
 from metaopt._config import settings as config
 from metaopt._config.settings import AnyCase, Count, Metric, OneOrMany, Positive, Specs, Whole
+from metaopt._util.errors import check_count
+
+_MOST = {"steps": 10**8, "horizons": 10**8, "seeds": 10_000, "eval_batches": 100_000}
+
+
+def _precision(name: object) -> str:
+    """Any name that JAX has for a precision. Only its dot algorithms have capitals."""
+    name = str(name).strip()
+    name = name.upper() if "_" in name else name.lower()
+    try:
+        with jax.default_matmul_precision(name):
+            return name
+    except ValueError:
+        raise ValueError("must be highest, high, default or another of JAX's precisions") from None
 
 
 class Settings(config.Settings):
@@ -40,6 +55,8 @@ class Settings(config.Settings):
     """Also tunes a multiplier on each learned optimizer's steps."""
     eval_batches: Count = 64
     """Batches of each split behind a final score. Points on a curve use a quarter as many."""
+    precision: Annotated[str, pydantic.BeforeValidator(_precision)] = "default"
+    """Of matrix products: highest, high, or default, which is whatever JAX is set to."""
     horizons: Annotated[tuple[Count, ...], OneOrMany] = ()
     """Further step budgets at which to repeat the benchmark."""
     widths: Annotated[tuple[Positive, ...], OneOrMany] = ()
@@ -58,5 +75,14 @@ class Settings(config.Settings):
 # Results that differ in any of these cannot share a ranking.
 METHOD = (
     *("steps", "seeds", "seed", "references", "max_budget", "split", "metric"),
-    *("search", "trials", "tuning_seeds", "tune_learned", "eval_batches"),
+    *("search", "trials", "tuning_seeds", "tune_learned", "eval_batches", "precision"),
 )
+
+
+def check_limits(settings: Settings) -> None:
+    """For a benchmark that is about to run. Stored results may have any settings."""
+    for key, most in _MOST.items():
+        value = getattr(settings, key)
+        for count in value if isinstance(value, tuple) else (value,):
+            check_count(f"{key} (--{key.replace('_', '-')})", count, most)
+    check_count("--trials times --tuning-seeds", settings.trials * settings.tuning_seeds, 1_000_000)

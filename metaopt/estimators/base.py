@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from metaopt._util.trees import Tree
 
 _NEVER = 2**31 - 1
 
+StepOutput = tuple[jax.Array, jax.Array, dict[str, jax.Array]]
+"""A step's loss, whether the episode is done, and metrics."""
+
 
 class Unroll(NamedTuple):
     """An unrolled computation. The objective is the sum of an episode's losses.
@@ -23,7 +26,7 @@ class Unroll(NamedTuple):
     """
 
     init: Callable[[Tree, jax.Array], Tree]
-    step: Callable[[Tree, Tree, jax.Array], tuple[Tree, Any]]
+    step: Callable[[Tree, Tree, jax.Array], tuple[Tree, StepOutput]]
 
 
 class Estimate(NamedTuple):
@@ -60,6 +63,10 @@ class Estimator(abc.ABC):
         """Whether every call runs one episode from start to end."""
         return False
 
+    def for_episodes_up_to(self, steps: int) -> Self:
+        """This estimator, for an unroll of which no episode is longer than `steps`."""
+        return dataclasses.replace(self, window=steps) if self.whole_episodes else self
+
     def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Tree:
         """What a particle carries from call to call."""
         return ()
@@ -75,7 +82,9 @@ class Clock(NamedTuple):
     """When a particle starts its next episode."""
 
     restart: jax.Array
+    """Whether the next window starts an episode."""
     steps_to_cut: jax.Array
+    """Until the first episode is cut short, to spread the particles' phases."""
 
     @staticmethod
     def start(stagger: int, key: jax.Array) -> "Clock":

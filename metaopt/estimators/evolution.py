@@ -6,28 +6,41 @@ losses over a window, the estimate is D w / (2 sigma^2).
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from metaopt._cpu import loops
+from metaopt._cpu import loops, repeat
 from metaopt._util import trees
 from metaopt._util.control import anywhere
-from metaopt._util.errors import check_flag, check_positive
+from metaopt._util.errors import check_count, check_flag, check_positive
+from metaopt._util.packed import Packed
 from metaopt._util.trees import Tree
 from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll
 
 
 class Pair(NamedTuple):
-    sides: Tree
-    """Both states, packed: each leaf would add kernels to compile to every loop around it."""
+    """A particle: two runs, at theta + eps and at theta - eps."""
+
+    sides: Packed
+    """Both runs' states."""
     weight: jax.Array
+    """w, as one vector."""
     clock: Clock
 
 
+class _Side(NamedTuple):
+    """One run, part of the way through a window."""
+
+    state: Tree
+    tally: "_Tally"
+
+
 class _Tally(NamedTuple):
+    """A window so far, up to the step at which the episode was done or diverged."""
+
     loss: jax.Array
     steps: jax.Array
     done: jax.Array
@@ -42,18 +55,22 @@ class _Antithetic(Estimator):
         super().__post_init__()
         check_positive("sigma", self.sigma)
 
+    @property
+    def _most_steps(self) -> int | None:
+        return self.window
+
     @abc.abstractmethod
     def _noise(self, fresh: jax.Array, pair: Pair) -> tuple[jax.Array, jax.Array]:
         """This window's eps and w, given a fresh draw."""
 
-    def _carry_over(self, sides: Tree) -> Tree:
+    def _carry_over(self, sides: Packed) -> Packed:
         return sides
 
     def _signal(self, difference: jax.Array) -> jax.Array:
         return difference
 
     def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Pair:
-        shapes = jax.eval_shape(lambda: trees.pack(unroll.init(theta, key)))
+        shapes = jax.eval_shape(lambda: Packed.of(unroll.init(theta, key)))
         sides = jax.tree.map(lambda x: jnp.zeros((2, *x.shape), x.dtype), shapes)
         return Pair(sides, jnp.zeros_like(ravel_pytree(theta)[0]), Clock.start(self.stagger, key))
 
@@ -67,17 +84,17 @@ class _Antithetic(Estimator):
         thetas = jnp.stack([flat + noise, flat - noise])
         init = jax.jit(unroll.init)  # so that it is traced once
 
-        def run_side(flat_theta: jax.Array, packed: Tree) -> tuple[Tree, _Tally]:
+        def run_side(flat_theta: jax.Array, packed: Packed) -> tuple[Packed, _Tally]:
             theta = unravel(flat_theta)
             shapes = init.eval_shape(theta, init_key)
             # Restarts happen between windows: inside the loop, vmap would run `init` at every step.
             state = jax.lax.cond(
                 particle.clock.restart,
                 lambda: init(theta, init_key),
-                lambda: trees.unpack(packed, shapes),
+                lambda: packed.unpack(shapes),
             )
             state, tally = self._run(unroll, theta, state, run_key)
-            return trees.pack(state), tally
+            return Packed.of(state), tally
 
         sides, tally = loops.map_instances(run_side, thetas, particle.sides)
         steps, diverged = tally.steps.max(), tally.diverged.any()
@@ -88,22 +105,21 @@ class _Antithetic(Estimator):
         pair = Pair(self._carry_over(sides), weight, particle.clock.tick(self.window, ended))
         return pair, Estimate(gradient, losses.mean(), steps, ended, diverged)
 
-    def _run(self, unroll: Unroll, theta: Tree, state: Tree, key: jax.Array) -> tuple[Tree, _Tally]:
-        def unfinished(carry: tuple[jax.Array, Tree, _Tally]) -> jax.Array:
-            index, _, tally = carry
-            is_live = anywhere(~tally.done & ~tally.diverged)
-            return is_live if self.whole_episodes else is_live & (index < self.window)
+    def _run(self, unroll: Unroll, theta: Tree, state: Tree, key: jax.Array) -> _Side:
+        """One side's window."""
 
-        def advance(carry: tuple[jax.Array, Tree, _Tally]) -> tuple[jax.Array, Tree, _Tally]:
-            index, state, tally = carry
-            state, (loss, done, _) = unroll.step(theta, state, jax.random.fold_in(key, index))
+        def is_live(side: _Side) -> jax.Array:
+            return ~side.tally.done & ~side.tally.diverged
+
+        def advance(index: repeat.Count, side: _Side) -> _Side:
+            state, (loss, done, _) = unroll.step(theta, side.state, jax.random.fold_in(key, index))
+            tally = side.tally
             counted = _Tally(tally.loss + loss, tally.steps + 1, done, ~jnp.isfinite(loss))
-            # Under vmap the loop goes on for the others, and those steps count for nothing.
-            is_over = tally.done | tally.diverged
-            return index + 1, state, trees.select(is_over, tally, trees.cast_like(counted, tally))
+            # The loop may go on past the episode's end, and those steps count for nothing.
+            return _Side(state, trees.select(is_live(side), trees.cast_like(counted, tally), tally))
 
-        start = _Tally(jnp.zeros(()), jnp.int32(0), jnp.array(False), jnp.array(False))
-        return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state, start))[1:]
+        start = _Side(state, _Tally(jnp.zeros(()), jnp.int32(0), jnp.bool(False), jnp.bool(False)))
+        return repeat.up_to(self._most_steps, advance, start, lambda side: anywhere(is_live(side)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +146,7 @@ class TruncatedES(_Antithetic):
     def _noise(self, fresh: jax.Array, pair: Pair) -> tuple[jax.Array, jax.Array]:
         return fresh, fresh
 
-    def _carry_over(self, sides: Tree) -> Tree:
+    def _carry_over(self, sides: Packed) -> Packed:
         return jax.tree.map(lambda x: jnp.stack([x[0], x[0]]), sides)
 
 
@@ -139,10 +155,22 @@ class FullES(NRES):
     """A whole episode in each call. With `sign`, only which side won counts."""
 
     sign: bool = False
+    # Not in the repr, by which a recipe records an estimator.
+    max_steps: int | None = dataclasses.field(default=None, repr=False)
+    """No episode is longer. Without it, a GPU asks the host at every step whether to go on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_flag("sign", self.sign)
+        if self.max_steps is not None:
+            check_count("max_steps", self.max_steps)
+
+    def for_episodes_up_to(self, steps: int) -> Self:
+        return dataclasses.replace(self, window=steps, max_steps=steps)
+
+    @property
+    def _most_steps(self) -> int | None:
+        return self.max_steps
 
     @property
     def whole_episodes(self) -> bool:

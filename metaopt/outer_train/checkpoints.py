@@ -1,133 +1,256 @@
-"""Checkpoints: a folder per step, with the arrays in orbax's format beside a JSON index.
+"""Checkpoints: a folder per step, which orbax writes atomically and removes when it is old.
 
-A checkpoint is written under another name and renamed when it is whole, and its index holds a
-digest of the arrays. So a kill leaves no half checkpoint, and later damage is noticed.
+Orbax takes milliseconds for each array, and a suite has thousands. So the leaves are stored end
+to end, in two arrays of bytes: one row for the shared state, and a row for each particle. Every
+process writes and reads its own rows. A row ends in a checksum, and an index names the leaves.
 """
 
 import contextlib
+import errno
+import functools
 import json
 import logging
 import os
 import shutil
 import warnings
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from metaopt._util import files, processes, trees
+from metaopt._run.mesh import Mesh
+from metaopt._util import files, packed, processes, trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
+from metaopt.outer_train.step import State
 
-FORMAT_VERSION = 1
-_INDEX = "checkpoint.json"
+FORMAT_VERSION = 2
+_HEADER = "checkpoint.json"
+_DIGITS = 9
+_CHECKSUM = np.dtype("<u4")
+
+Notes = dict[str, Any]
+"""JSON that is stored beside the state."""
 
 
 class Checkpoint(NamedTuple):
     step: int
-    state: Tree
-    notes: dict[str, Any]
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # slow to import
-
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # failures reach us as exceptions
-    # Whole arrays are on the host, so each process acts alone.
-    me = processes.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    state: State
+    """On the devices. Without particles if the episodes must start again."""
+    notes: Notes
 
 
 def steps_in(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
 
 
-def _path(folder: Path, step: int) -> Path:
-    return folder.resolve() / f"{step:09d}"
+def _orbax() -> ModuleType:
+    import orbax.checkpoint  # slow to import
+
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # failures reach us as exceptions
+    return orbax.checkpoint
 
 
-def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
-    leaves = trees.by_path(checkpoint.state)
-    index = {
-        "format_version": FORMAT_VERSION,
-        "digest": trees.digest(leaves),
-        "notes": checkpoint.notes,
-        "arrays": [[path, leaf.dtype.name, leaf.shape] for path, leaf in leaves.items()],
-    }
-    # One array of bytes: orbax takes milliseconds for each array, and a suite has thousands.
-    packed = np.frombuffer(b"".join(leaf.tobytes() for leaf in leaves.values()), np.uint8)
-    partial = folder.resolve() / "partial"
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        files.write_atomically(partial / _INDEX, json.dumps(index))
-        with contextlib.closing(_checkpointer()) as checkpointer:
-            checkpointer.save(partial / "arrays", {"bytes": packed})
-        partial.rename(_path(folder, checkpoint.step))
-    except Exception as error:  # orbax passes on whatever its storage layer raises
-        shutil.rmtree(partial, ignore_errors=True)
-        is_full = os.strerror(28) in str(error)
-        raise MetaoptError(
-            f"Cannot save a checkpoint in {folder}: {'the disk is full' if is_full else error}. "
-            "Earlier checkpoints are intact, and the same command continues from the last one."
-        ) from error
-    for step in steps_in(folder)[:-keep]:
-        shutil.rmtree(_path(folder, step).rename(partial))
+class Checkpoints:
+    """Of a state like `shapes`, with `pairs` real particles. Every process makes every call."""
 
+    def __init__(self, folder: Path, mesh: Mesh, shapes: State, pairs: int, keep: int) -> None:
+        self._folder, self._mesh, self._shapes = folder.resolve(), mesh, shapes
+        self._pairs, self._keep = pairs, keep
+        self._plain: State = jax.eval_shape(trees.unwrap_keys, shapes)
+        particle = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self._plain.particles
+        )
+        self._row = self._plain._replace(particles=particle)
 
-def restore(folder: Path, template: Tree) -> Checkpoint | None:
-    """The newest checkpoint that is sound; None if there never was one."""
-    steps = steps_in(folder)
-    for step in reversed(steps):
+    def save(self, step: int, state: State, notes: Notes) -> None:
+        ocp, mesh = _orbax(), self._mesh
+        index = {"format_version": FORMAT_VERSION, "leaves": packed.describe(self._row)}
+        index = _with_checksum(index | {"notes": notes})
+        shared, particles = trees.unwrap_keys(state)
+        shared_row = (np.asarray(leaf)[None] for leaf in jax.tree.leaves(shared))
+        own_rows = map(mesh.own_rows, jax.tree.leaves(particles))
+        arrays = {
+            "shared": _join(shared_row, step, [0]),
+            "particles": mesh.from_own_rows(_join(own_rows, step, mesh.own_indices(self._pairs))),
+        }
+        items = {"index": ocp.args.JsonSave(index), "arrays": ocp.args.PyTreeSave(arrays)}
         try:
-            leaves, notes = _read(_path(folder, step))
-        except MetaoptError:
-            raise
-        except Exception as error:  # as in `save`
-            reason = str(error).partition("\n")[0][:200]
-            warnings.warn(f"Skipping the damaged checkpoint {step}: {reason}", stacklevel=1)
-            continue
-        _check_fit(leaves, trees.by_path(template), folder)
-        return Checkpoint(step, trees.from_paths(template, leaves), notes)
-    if steps:
-        raise MetaoptError(
-            f"Every checkpoint in {folder} is damaged. To go on from the saved weights, pass "
-            f"--init-from {folder.parent} and another --out."
-        )
-    return None
-
-
-def set_aside_after(folder: Path, step: int) -> None:
-    """Renames the damaged checkpoints that `restore` skipped, so that their steps can be saved."""
-    for later in (other for other in steps_in(folder) if other > step):
-        damaged = _path(folder, later).with_suffix(".damaged")
-        shutil.rmtree(damaged, ignore_errors=True)
-        _path(folder, later).rename(damaged)
-
-
-def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    index = json.loads((path / _INDEX).read_text())
-    files.check_version(path, index["format_version"], FORMAT_VERSION)
-    with contextlib.closing(_checkpointer()) as checkpointer:
-        packed = np.asarray(checkpointer.restore(path / "arrays")["bytes"])
-    leaves, offset = {}, 0
-    for name, dtype, shape in index["arrays"]:
-        leaves[name] = np.ndarray(shape, np.dtype(dtype), packed, offset)
-        offset += leaves[name].nbytes
-    if trees.digest(leaves) != index["digest"]:
-        raise OSError("its arrays do not match their digest")
-    return leaves, index["notes"]
-
-
-def _check_fit(found: dict[str, Any], expected: dict[str, Any], folder: Path) -> None:
-    for path in sorted(found.keys() | expected.keys()):
-        was, now = (
-            f"{leaves[path].dtype}{list(leaves[path].shape)}" if path in leaves else "absent"
-            for leaves in (found, expected)
-        )
-        if was != now:
+            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        except Exception as error:  # orbax passes on whatever its storage layer raises
+            is_full = os.strerror(errno.ENOSPC) in str(error)
             raise MetaoptError(
-                f"A task or the optimizer has changed since the checkpoint in {folder}: "
-                f"{path} was {was} and is now {now}. Choose another --out."
+                f"Cannot save a checkpoint in {self._folder}: "
+                f"{'the disk is full' if is_full else error}. Earlier checkpoints are intact, and "
+                "the same command continues from the last one."
+            ) from error
+        if processes.is_main_process():  # where an earlier release looks for the version
+            header = json.dumps({"format_version": FORMAT_VERSION})
+            files.write_atomically(self._path(step) / _HEADER, header)
+
+    @functools.cached_property
+    def _manager(self) -> Any:
+        options = _orbax().CheckpointManagerOptions(
+            max_to_keep=self._keep,
+            step_format_fixed_length=_DIGITS,
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,
+        )
+        return _orbax().CheckpointManager(self._folder, options=options)
+
+    def close(self) -> None:
+        if "_manager" in vars(self):
+            self._manager.close()
+
+    def restore(self) -> Checkpoint | None:
+        """The newest checkpoint that is sound on every process; None if there never was one."""
+        steps = steps_in(self._folder)
+        for step in reversed(steps):
+            checkpoint, reason = None, "another process cannot read its share"
+            with processes.failing_together():
+                try:
+                    checkpoint = self._read(step)
+                except MetaoptError:
+                    raise
+                except Exception as error:  # as in `save`
+                    reason = str(error).partition("\n")[0][:200]
+            if not processes.on_any_process(checkpoint is None):
+                return checkpoint
+            warnings.warn(f"Skipping the damaged checkpoint {step}: {reason}", stacklevel=1)
+        if steps:
+            raise MetaoptError(
+                f"Every checkpoint in {self._folder} is damaged. To go on from the saved weights, "
+                f"pass --init-from {self._folder.parent} and another --out."
             )
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the damaged checkpoints that `restore` skipped, to free their steps."""
+        for later in (other for other in steps_in(self._folder) if other > step):
+            damaged = self._path(later).with_suffix(".damaged")
+            shutil.rmtree(damaged, ignore_errors=True)
+            self._path(later).rename(damaged)
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"{step:0{_DIGITS}d}"
+
+    def _read(self, step: int) -> Checkpoint:
+        path, ocp, mesh = self._path(step), _orbax(), self._mesh
+        where = path / "index" / "metadata" if (path / "index").exists() else path / _HEADER
+        index = json.loads(where.read_text())
+        files.check_version(path, index["format_version"], FORMAT_VERSION)
+        if index["format_version"] == 1:
+            return Checkpoint(step, self._read_format_1(path, index), index["notes"])
+        if _with_checksum(index) != index:
+            raise OSError("its index does not match its checksum")
+        self._check_fit(index["leaves"], packed.describe(self._row))
+        width = trees.nbytes(self._row.particles) + _CHECKSUM.itemsize
+        # On another number of devices, the rows that only pad are cut off or filled with zeros.
+        rows = ocp.ArrayRestoreArgs(
+            sharding=mesh.sharded, global_shape=(mesh.padded(self._pairs), width), strict=False
+        )
+        arrays = _read_arrays(path, shared=ocp.RestoreArgs(np.ndarray), particles=rows)
+        own_rows, indices = mesh.own_rows(arrays["particles"]), mesh.own_indices(self._pairs)
+        _verify(arrays["shared"], step, [0])
+        _verify(own_rows[indices < self._pairs], step, indices[indices < self._pairs])
+        shared = jax.tree.map(lambda x: x[0], _split(arrays["shared"], self._row.shared))
+        particles = jax.tree.map(mesh.from_own_rows, _split(own_rows, self._row.particles))
+        state = trees.wrap_keys(State(mesh.replicate(shared), particles), self._shapes)
+        return Checkpoint(step, state, index["notes"])
+
+    def _read_format_1(self, path: Path, index: dict[str, Any]) -> State:
+        """One array of bytes, with all particles. Paths have changed since, so order decides."""
+        content = _read_arrays(path, bytes=_orbax().RestoreArgs(np.ndarray))["bytes"]
+        leaves, offset = {}, 0
+        for name, dtype, shape in index["arrays"]:
+            leaves[name] = np.ndarray(shape, np.dtype(dtype), content, offset)
+            offset += leaves[name].nbytes
+        if trees.digest(leaves) != index["digest"]:
+            raise OSError("its arrays do not match their digest")
+        shared = {name: x for name, x in leaves.items() if name.startswith("shared/")}
+        rows = np.arange(self._mesh.padded(self._pairs))
+        particles = [x.take(rows, 0, mode="wrap") for n, x in leaves.items() if n not in shared]
+        if not _fits(shared.values(), self._plain.shared):
+            self._check_fit(*map(packed.describe, (shared, {"shared": self._plain.shared})))
+        placed = self._mesh.replicate(list(shared.values()))
+        state = State(_arrange(placed, self._shapes.shared), [])
+        if _fits(particles, self._plain.particles):
+            placed = self._mesh.shard(particles)
+            return state._replace(particles=_arrange(placed, self._shapes.particles))
+        warnings.warn(
+            f"The inner training runs in {path} have other shapes than today's. Theta and the "
+            "outer optimizer go on, and the episodes start again.",
+            stacklevel=1,
+        )
+        return state
+
+    def _check_fit(self, found: dict[str, str], expected: dict[str, str]) -> None:
+        for path in found | expected:
+            if (was := found.get(path, "absent")) != (now := expected.get(path, "absent")):
+                raise self._changed(f"{path} was {was} and is now {now}")
+        if list(found) != list(expected):
+            raise self._changed("its arrays were in another order")
+
+    def _changed(self, difference: str) -> MetaoptError:
+        return MetaoptError(
+            f"A task or the optimizer has changed since the checkpoint in {self._folder}: "
+            f"{difference}. Choose another --out."
+        )
+
+
+def _read_arrays(path: Path, **wanted: object) -> dict[str, Any]:
+    """Not through the manager, at whose barrier the others would wait for a process that failed."""
+    ocp = _orbax()
+    from etils import epath  # orbax's own paths
+
+    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+        arguments = ocp.args.PyTreeRestore(restore_args=wanted)
+        return handler.restore(epath.Path(path / "arrays"), args=arguments)
+
+
+def _with_checksum(index: dict[str, Any]) -> dict[str, Any]:
+    return index | {"checksum": zlib.crc32(json.dumps(index | {"checksum": None}).encode())}
+
+
+def _checksums(rows: np.ndarray, step: int, indices: Iterable[int]) -> np.ndarray:
+    """They depend on the step and the place too, so a row from elsewhere does not pass."""
+    starts = (zlib.crc32(f"{step} {index}".encode()) for index in indices)
+    sums = [zlib.crc32(row, start) for row, start in zip(rows, starts, strict=True)]
+    return np.array(sums, _CHECKSUM)[:, None].view(np.uint8)
+
+
+def _verify(rows: np.ndarray, step: int, indices: Iterable[int]) -> None:
+    content, stored = np.split(rows, [-_CHECKSUM.itemsize], axis=1)
+    if not np.array_equal(_checksums(content, step, indices), stored):
+        raise OSError("its arrays do not match their checksums")
+
+
+def _join(leaves: Iterable[np.ndarray], step: int, indices: list[int] | np.ndarray) -> np.ndarray:
+    """A row of bytes for each index on the leaves' first axis."""
+    parts = [np.ascontiguousarray(x).reshape(len(indices), -1).view(np.uint8) for x in leaves]
+    rows = np.concatenate([*parts, np.zeros((len(indices), _CHECKSUM.itemsize), np.uint8)], 1)
+    rows[:, -_CHECKSUM.itemsize :] = _checksums(rows[:, : -_CHECKSUM.itemsize], step, indices)
+    return rows
+
+
+def _split(rows: np.ndarray, row: Tree) -> Tree:
+    """The inverse of `_join`, for the shapes of one `row`."""
+    likes, structure = jax.tree.flatten(row)
+    *parts, _ = np.split(rows, np.cumsum([trees.nbytes(like) for like in likes], dtype=int), 1)
+    return structure.unflatten(
+        np.frombuffer(part.tobytes(), like.dtype).reshape(len(rows), *like.shape)
+        for part, like in zip(parts, likes, strict=True)
+    )
+
+
+def _fits(leaves: Iterable[np.ndarray], shapes: Tree) -> bool:
+    expected = [(like.dtype, like.shape) for like in jax.tree.leaves(shapes)]
+    return [(leaf.dtype, leaf.shape) for leaf in leaves] == expected
+
+
+def _arrange(leaves: list[jax.Array], shapes: Tree) -> Tree:
+    return trees.wrap_keys(jax.tree.structure(shapes).unflatten(leaves), shapes)

@@ -1,75 +1,83 @@
 """Reads metrics back from the devices, logs them, and watches for a run that cannot recover."""
 
-import collections
+import functools
 import time
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple, SupportsFloat
 
 import jax
 
+from metaopt._run.pipeline import Pipeline
 from metaopt._util.errors import MetaoptError
 from metaopt._util.events import EventLog
 from metaopt._util.progress import Report
-from metaopt._util.trees import Tree
 from metaopt.outer_train.problem import Problem
+from metaopt.outer_train.step import Metrics
 
 _DISPATCHES_IN_FLIGHT = 2
 _DIVERGENCES_PER_PARTICLE = 20
 
 
-class Monitor:
-    """Stays a little behind the devices, so that they never wait for the host."""
+class Compute(NamedTuple):
+    """What a run has used, over its whole life."""
 
+    seconds: float = 0.0
+    inner_steps: int = 0
+
+
+class Monitor:
     def __init__(
-        self, problem: Problem, log: EventLog | None, report: Report, compute: dict[str, Any]
+        self, problem: Problem, log: EventLog | None, report: Report, compute: Compute
     ) -> None:
         self._names = [family.name for family in problem.families]
         self._most_divergences = _DIVERGENCES_PER_PARTICLE * problem.recipe.pairs * len(self._names)
-        self._log, self._report = log, report
-        self._pending: collections.deque[tuple[int, int, Tree]] = collections.deque()
+        self._log, self._report, self.compute = log, report, compute
+        self._pipeline = Pipeline(_DISPATCHES_IN_FLIGHT)
         self._last_time = time.monotonic()
         self._smooth_loss: float | None = None
-        self.compute = dict(compute)
-        """Seconds and inner steps, over the run's whole life."""
 
-    def add(self, done: int, count: int, metrics: Tree) -> None:
-        self._pending.append((done, count, metrics))
-        while len(self._pending) > (_DISPATCHES_IN_FLIGHT if self._smooth_loss is not None else 0):
-            self._record(*self._pending.popleft())
+    def add(self, done: int, steps: list[Metrics]) -> None:
+        """The outer steps after step `done`, which the devices may not have finished."""
+        self._pipeline.add(functools.partial(self._record, done, steps))
+        if self._smooth_loss is None:  # the first is shown as soon as it is there
+            self.drain()
 
     def drain(self) -> None:
-        while self._pending:
-            self._record(*self._pending.popleft())
+        self._pipeline.drain()
 
-    def log(self, step: int, values: dict[str, Any]) -> None:
+    def log(self, step: int, values: Mapping[str, SupportsFloat]) -> None:
         if self._log:
             self._log.scalars(step, values)
 
-    def _record(self, done: int, count: int, metrics: Tree) -> None:
-        metrics = jax.tree.map(lambda x: x[:count], jax.device_get(metrics))
+    def _record(self, done: int, steps: list[Metrics]) -> None:
+        steps = jax.device_get(steps)
         now = time.monotonic()
         seconds, self._last_time = max(now - self._last_time, 1e-9), now
-        inner_steps = int(metrics["inner_steps"].sum())
-        self.compute["seconds"] += seconds
-        self.compute["inner_steps"] += inner_steps
-        for index, losses in enumerate(metrics["family_losses"]):
-            loss = float(losses.mean())
+        inner_steps = sum(int(metrics.inner_steps) for metrics in steps)
+        self.compute = Compute(
+            self.compute.seconds + seconds, self.compute.inner_steps + inner_steps
+        )
+        for step, metrics in enumerate(steps, done + 1):
+            loss = float(metrics.family_losses.mean())
             smooth = loss if self._smooth_loss is None else self._smooth_loss
             self._smooth_loss = 0.95 * smooth + 0.05 * loss
-            values = {f"meta_loss/{name}": x for name, x in zip(self._names, losses, strict=True)}
-            values |= {
+            by_family = zip(self._names, metrics.family_losses, strict=True)
+            values: dict[str, SupportsFloat] = {
+                **{f"meta_loss/{name}": value for name, value in by_family},
                 "train/meta_loss": loss,
-                "train/gradient_norm": metrics["gradient_norm"][index],
-                "train/diverged_particles": metrics["diverged"][index],
-                "train/skipped_updates": metrics["skipped"][index],
-                "train/inner_steps": metrics["inner_steps"][index],
+                "train/gradient_norm": metrics.gradient_norm,
+                "train/diverged_particles": metrics.diverged,
+                "train/skipped_updates": metrics.skipped,
+                "train/inner_steps": metrics.inner_steps,
                 "train/inner_steps_per_second": inner_steps / seconds,
-                "train/outer_steps_per_second": count / seconds,
+                "train/outer_steps_per_second": len(steps) / seconds,
             }
-            self.log(done + index + 1, values)
-        self._report(done + count, f"meta-loss {self._smooth_loss:.3f}")
-        if (in_a_row := metrics["divergences_in_a_row"].max()) >= self._most_divergences:
+            self.log(step, values)
+        self._report(step, f"meta-loss {self._smooth_loss:.3f}")
+        in_a_row = max(int(metrics.divergences_in_a_row) for metrics in steps)
+        if in_a_row >= self._most_divergences:
             raise MetaoptError(
-                f"Stopped at outer step {done + count}: every particle keeps diverging "
+                f"Stopped at outer step {step}: every particle keeps diverging "
                 f"({in_a_row} episodes in a row). Lower --sigma or --outer-rate, or start from "
                 "an optimizer with smaller steps."
             )

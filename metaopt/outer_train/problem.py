@@ -1,6 +1,7 @@
 """A recipe turned into objects, and checked, before anything is compiled."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
@@ -8,13 +9,13 @@ import numpy as np
 
 from metaopt import baselines
 from metaopt._config import resolve, specs
-from metaopt._run.inner import Objective
-from metaopt._util import trees
+from metaopt._util import files, trees
 from metaopt._util.errors import MetaoptError, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.estimators import Estimator
 from metaopt.learned import weights
+from metaopt.outer_train.episodes import Objective
 from metaopt.outer_train.recipe import Recipe
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.checks import check_objective
@@ -33,6 +34,8 @@ class Problem:
     estimator: Estimator
     objective: Objective
     outer_optimizer: Optimizer
+    has_users_tasks: bool
+    """Whether any task came as an object or from a Python file."""
 
     def split(self, theta: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
         """The trainable leaves and the frozen ones, by path."""
@@ -59,22 +62,28 @@ def build(source: Any, overrides: dict[str, Any]) -> Problem:
         sigma=recipe.sigma,
         stagger=recipe.min_horizon if recipe.horizon_growth_steps else recipe.max_horizon,
     )
-    if estimator.whole_episodes:
-        estimator = dataclasses.replace(estimator, window=recipe.max_horizon + 1)
+    sources = given.get("tasks", recipe.tasks)
     problem = Problem(
         recipe,
         architecture,
         jax.eval_shape(lambda: architecture.init(jax.random.key(0))),
         first_theta,
-        estimator=estimator,
+        estimator=estimator.for_episodes_up_to(recipe.max_horizon + 1),
         outer_optimizer=_outer_optimizer(recipe),
         objective=Objective(recipe.objective, recipe.split, recipe.metric),
-        families=resolve.task_families(given.get("tasks", recipe.tasks)),
+        families=resolve.task_families(sources),
+        has_users_tasks=any(map(_is_users_code, sources)),
     )
     _check_frozen(problem)
     for family in problem.families:
         check_objective(family, recipe.split, recipe.metric)
     return problem
+
+
+def _is_users_code(source: files.PathLike | TaskFamily) -> bool:
+    if isinstance(source, TaskFamily):
+        return True
+    return specs.python_file(specs.parse(os.fspath(source)).target) is not None
 
 
 def _start(optimizer: Any, init_from: str | None) -> tuple[LearnedOptimizer, Tree]:

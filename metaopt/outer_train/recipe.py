@@ -80,7 +80,7 @@ class Recipe(Settings):
     devices: Count | None = None
     """Default: all of them."""
     steps_per_dispatch: Count | None = None
-    """Outer steps in one call to the devices. Default: 1 on a CPU, else 10."""
+    """Outer steps that the host starts before it reads any. Default: 1 on a CPU, else 10."""
     license: str | None = None
     """Recorded in the weight file."""
 

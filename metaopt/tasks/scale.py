@@ -1,14 +1,16 @@
 """Puts a loss of unknown size and sign on the common scale."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from metaopt._run.inner import train_step
 from metaopt._util.trees import Tree
+from metaopt.base import Optimizer, OptState, Scalar
 from metaopt.tasks.base import Task
 
 _PROBE_RATES = (1e-4, 1e-3, 1e-2, 1e-1)
@@ -35,20 +37,29 @@ def calibrate(task: Task) -> Callable[[jax.Array], jax.Array]:
     return lambda loss: jnp.arcsinh((jnp.float32(loss) - start) / drop)
 
 
+@dataclasses.dataclass
+class _Adam(Optimizer):
+    rate: jax.Array
+
+    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
+        conjugate = optax.stateless(lambda grad, _: jax.tree.map(jnp.conj, grad))
+        scale = optax.stateless(lambda steps, _: optax.tree.scale(-self.rate, steps))
+        return optax.chain(conjugate, optax.scale_by_adam(eps=1e-20), scale)
+
+    def as_optax(self, *_: object, **__: object) -> optax.GradientTransformationExtraArgs:
+        """In the parameters' own dtype, since stored runs depend on the scale that this finds."""
+        return optax.with_extra_args_support(self.rule(None))
+
+
 def _probe(task: Task, data: Tree) -> jax.Array:
+    """The losses, by rate and step."""
     keys = jax.random.split(jax.random.key(0), _PROBE_STEPS + 1)
-    params, model_state = task.init(keys[0])
-    adam = optax.scale_by_adam(eps=1e-20)
+    weights = task.init(keys[0])
 
     def run(rate: jax.Array) -> jax.Array:
-        def step(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-            params, model_state, moments = carry
-            batch = task.batch(data, key, "train")
-            loss, grad, model_state = task.gradient(params, model_state, batch, key)
-            steps, moments = adam.update(jax.tree.map(jnp.conj, grad), moments)
-            params = optax.apply_updates(params, optax.tree.scale(-rate, steps))
-            return (params, model_state, moments), loss
+        def step(state: OptState, key: jax.Array) -> tuple[OptState, jax.Array]:
+            return train_step(task, _Adam(rate), state, data, jnp.stack([key] * 3))
 
-        return jax.lax.scan(step, (params, model_state, adam.init(params)), keys[1:])[1]
+        return jax.lax.scan(step, _Adam(rate).init(*weights), keys[1:])[1]
 
     return jax.lax.map(run, jnp.array(_PROBE_RATES, jnp.float32))
