@@ -49,6 +49,24 @@ def test_a_spec_reads_back(name, options):
     assert specs.parse(spec) == specs.parse(resolve.canonical(spec)) == (name, options)
 
 
+@pytest.mark.parametrize(
+    ("written", "label"),
+    [("1.10", "1.10"), ("007", "007"), ("'Adam, tuned'", "Adam, tuned"), ("true", "true"),
+     ("Bob's", "Bob's"), ('"a (b"', "a (b"), ("(ours)", "(ours)"), ("'a:b=1'", "a:b=1")],
+)  # fmt: skip
+def test_text_stays_text(written, label):
+    spec = resolve.canonical(f"adam:label={written},beta1=0.5")
+    assert specs.parse(spec).options == {"label": label, "beta1": 0.5}
+    assert resolve.optimizer(spec).label == label
+
+
+def test_an_optimizer_spec_builds():
+    tuned, fixed = resolve.optimizer("SGDM:momentum=0.5"), resolve.optimizer("sgd:learning_rate=2")
+    assert (tuned.name, tuned.build().momentum, fixed.ready.learning_rate) == ("sgdm", 0.5, 2)
+    stored = resolve.optimizer(f"{V1}/run:clip_norm=1")
+    assert stored.options == {"clip_norm": 1} and stored.build().name.startswith("ClipBy")
+
+
 @given(st.text("ab1.:=,()[] '-e/", max_size=20))
 def test_any_text_is_a_spec_or_an_error(text):
     try:

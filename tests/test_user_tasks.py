@@ -1,5 +1,4 @@
 import itertools
-import unicodedata
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +7,11 @@ import pytest
 from helpers import ROOT
 
 from metaopt import MetaoptError, baselines, benchmark, tasks
-from metaopt._config import specs
+from metaopt._config import user_code
 from metaopt._run import inner
+from metaopt.tasks import evaluation, streams
 
 X = np.random.default_rng(0).normal(size=(400, 3)).astype("float32")
-TEXT = "Naïve café, déjà vu.\nThe quick brown fox jumps.\n" * 30
 
 
 def squared(params, batch, key):
@@ -27,6 +26,7 @@ def make(loss=squared, data=None, **options):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tasks").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_worked_examples(path):
     (task,), optimizer, key = (
         tasks.from_spec(f"{path}:task"),
@@ -76,6 +76,10 @@ def test_the_common_scale_ignores_units_sign_and_offset():
         ({"valid": {"x": X[:, :2]}}, "Rows of the valid data"),
         ({"eval_loss": lambda params: 0}, "fails on its first batch. TypeError"),
         ({"data": iter(())}, "no rows"),
+        ({"data": iter([{"x": X}, {"x": X[:, :2]}])}, "batches of the training data differ"),
+        ({"data": (1 / 0 for _ in "a")}, "batch 0 of the training data failed. ZeroDivision"),
+        ({"data": {"x": [[1, 2], [3]]}}, "rows differ in shape"),
+        ({"valid": itertools.repeat({"x": X[:1]})}, "no end to the valid data"),
     ],
 )
 def test_bad_tasks_name_their_cause(arguments, message):
@@ -111,54 +115,86 @@ def test_a_benchmark_moves_through_the_stream(tmp_path):
     assert results.record.cells[0].outcome.finals("train/loss") == [3 * 4**2 / 2]
 
 
-def test_each_file_imports_its_own_neighbours(tmp_path):
-    for name in ("a", "b"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "neighbour.py").write_text(f"value = {name!r}")
-        (tmp_path / name / "my.py").write_text("from neighbour import value")
-        assert specs.load_object(f"{tmp_path / name}/my.py:value", "") == name
-
-
-def digest(path):
-    return tasks.from_spec(str(path))[0].data_digest()
+def write_project(folder, value, files):
+    for name, code in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(code.replace("VALUE", repr(value)))
+    return user_code.load_object(f"{folder}/my.py:value", "")
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline", "form"),
-    [("utf-8-sig", "\n", "NFD"), ("utf-8", "\r\n", "NFC"), ("utf-16", "\r\n", "NFC")],
-)
-def test_text_reads_as_its_clean_form(encoding, newline, form, tmp_path):
-    (tmp_path / "clean.txt").write_text(TEXT, "utf-8")
-    (tmp_path / "other.txt").write_text(
-        unicodedata.normalize(form, TEXT), encoding, newline=newline
-    )
-    assert digest(tmp_path / "other.txt") == digest(tmp_path / "clean.txt")
-
-
-def test_npz_with_labels_or_targets(tmp_path):
-    np.savez(tmp_path / "labels.npz", x=X, y=np.arange(400) % 5)
-    np.savez(tmp_path / "targets.npz", x=X, y=X[:, :2])
-    assert [
-        tasks.from_spec(str(tmp_path / n))[0].dataset.outputs for n in ("labels.npz", "targets.npz")
-    ] == [5, 2]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
+    "files",
     [
-        ("a.txt", b"", "is empty"),
-        ("a.txt", b"short", "5 characters"),
-        ("a.txt", TEXT.encode("cp1252"), "Windows-1252"),
-        ("a.txt", "plain".encode("utf-16-le"), "UTF-16"),
-        ("a.npz", b"", "is empty"),
-        ("a.npz", {"x": X}, "named x and y; it holds x"),
-        ("a.npz", {"x": X, "y": -np.ones(400, int)}, "out of range"),
-        ("a.npz", {"x": X[:20], "y": X[:20]}, "fewer than a batch"),
-        ("a.npz", {"x": X, "y": np.array([{}] * 400)}, "allow_pickle"),
+        {"my.py": "from neighbour import value", "neighbour.py": "value = lambda: VALUE"},
+        {"my.py": "from src.model import value", "src/model.py": "value = lambda: VALUE"},
+        {
+            "my.py": "def value():\n from src import model\n return model.value()",
+            "src/__init__.py": "",
+            "src/model.py": "def value():\n from .layers import x\n return x",
+            "src/layers.py": "x = VALUE",
+        },
     ],
+    ids=["module", "package", "inside functions"],
 )
-def test_bad_files_name_their_cause(name, content, message, tmp_path):
-    path = tmp_path / name
-    path.write_bytes(content) if isinstance(content, bytes) else np.savez(path, **content)
-    with pytest.raises(MetaoptError, match=message):
-        tasks.from_spec(str(path))
+def test_each_file_imports_its_own_neighbours(files, tmp_path):
+    a, b = (write_project(tmp_path / name, name, files) for name in "ab")
+    assert [a(), b(), a()] == ["a", "b", "a"]
+    assert write_project(tmp_path / "a", "c", files)() == "c"  # only a neighbour was edited
+
+
+def test_a_file_gets_no_module_of_another_folder(tmp_path):
+    files = {"my.py": "from only_here import value", "only_here.py": "value = VALUE"}
+    assert write_project(tmp_path / "a", 1, files) == 1
+    with pytest.raises(MetaoptError, match="No module named 'only_here'"):
+        write_project(tmp_path / "b", 2, {"my.py": files["my.py"]})
+    with pytest.raises(MetaoptError, match="already imported another helpers"):
+        write_project(tmp_path / "c", 3, {"my.py": "import helpers", "helpers.py": ""})
+
+
+def test_a_change_in_any_chunk_changes_the_digest_of_runs_that_read_it():
+    def digests(changed_from):
+        batches = ({"x": X[:16] + (index >= changed_from)} for index in itertools.count())
+        task = tasks.augment(make(data=batches, chunk_rows=16))
+        return [streams.StreamDigest(task).up_to(steps) for steps in (6, 7)]
+
+    early, late = digests(3), digests(100)  # a chunk serves two steps
+    assert early[0] == late[0] and early[1] != late[1]
+    assert streams.StreamDigest(make()).up_to(7) == ""
+
+
+def test_a_bad_later_chunk_is_refused_every_time():
+    batches = ({"x": X[:16], "y": np.full(16, index)} for index in (0, 1, 7, 1))
+    task = make(data=batches, chunk_rows=16, classes={"y": 2})
+    for _ in range(2):
+        with pytest.raises(MetaoptError, match=r"chunk 2 .* out of range"):
+            task.data_at(4)
+
+
+def mean_of_split(task, split):
+    data, key = task.data, jax.random.key(0)
+
+    def score(rows, key):
+        return inner.evaluate(task, *task.init(key), task.batch_of(data, rows, split), key)
+
+    groups = evaluation.row_batches(task, data, split)
+    return groups and jax.jit(lambda: evaluation.mean_over_rows(score, groups, key))()["loss"]
+
+
+@pytest.mark.parametrize("rows", [1, 5, 64, 65, 1000])
+def test_each_row_counts_once(rows):
+    values = np.random.default_rng(0).exponential(size=rows)
+    task = make(lambda p, b, k: b.mean() + p.sum(), X[:, 0], valid=values)
+    assert mean_of_split(task, "valid") == pytest.approx(values.mean(), rel=1e-6)
+
+
+def test_a_loss_for_one_batch_size_falls_back_to_sampling():
+    task = make(lambda p, b, k: b.reshape(2, 4).mean() + p.sum(), X[:, 0], valid=X[:13, 0])
+    assert mean_of_split(task, "valid") == []
+
+
+def test_the_description():
+    task = make(data={"x": X, "y": np.zeros(400, "int32")}, valid={"x": X[:7], "y": [0] * 7})
+    assert tasks.describe(task) == (
+        "task: 400 train, 7 valid rows; each has x float32[3], y int32[]; your own model, "
+        "batches of 8; 3 parameters"
+    )

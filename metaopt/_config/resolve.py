@@ -10,14 +10,16 @@ from typing import Any
 import jax
 
 from metaopt import estimators, learned, tasks
-from metaopt._config import specs
+from metaopt._config import specs, user_code
 from metaopt._util import files
 from metaopt._util.errors import MetaoptError, construct, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.baselines import registry
 from metaopt.learned import weights
+from metaopt.tasks import from_files
 from metaopt.tasks.checks import check_shapes
+from metaopt.tasks.registry import configure
 
 _RATE_OPTIONS = {"learning_rate", "times", "lrs", "schedule.lrs"}
 
@@ -50,10 +52,9 @@ class NamedOptimizer:
 def canonical(spec: str) -> str:
     """One spelling for SPECs that mean the same. A path keeps its letter case."""
     target, options = specs.parse(spec)
-    if target.replace("_", "").replace("@", "").isalnum() and not Path(target).exists():
+    if target.replace("_", "").replace("@", "").isalnum() and not os.path.exists(target):
         target = target.lower()
-    listed = ",".join(f"{key}={specs.write_value(value)}" for key, value in sorted(options.items()))
-    return f"{target}:{listed}" if listed else target
+    return specs.write(target, options)
 
 
 def split_objects(
@@ -85,8 +86,10 @@ def task_families(sources: Iterable[files.PathLike | tasks.TaskFamily]) -> list[
     for source in sources:
         if isinstance(source, tasks.TaskFamily):
             families.append(source)
+        elif isinstance(source, str | os.PathLike):
+            families += task_spec(os.fspath(source))
         else:
-            families += tasks.from_spec(os.fspath(source))
+            raise MetaoptError(f"A task must be a SPEC or a tasks.TaskFamily; got {source!r}.")
     names = [family.name for family in families]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise MetaoptError(
@@ -97,9 +100,39 @@ def task_families(sources: Iterable[files.PathLike | tasks.TaskFamily]) -> list[
     return families
 
 
+def task_spec(spec: str) -> list[tasks.TaskFamily]:
+    """A suite, a built-in task, `file.py:object` or a data file."""
+    target, options = specs.parse(spec)
+    if target.lower().partition("@")[0] in tasks.suite_names():
+        return tasks.suite(target, **options)
+    if target.lower() in tasks.names():
+        return [tasks.get(target, **options)]
+    if source := specs.python_file(target):
+        found = user_code.load_object(target, "task")
+        members = list(found) if isinstance(found, list | tuple) else [found]
+        if not members or not all(isinstance(member, tasks.TaskFamily) for member in members):
+            raise MetaoptError(
+                f"{target} is a {type(found).__name__}, not a task or a list of tasks. "
+                "Make one with metaopt.tasks.from_arrays."
+            )
+        label = source.name + target.rpartition(".py")[2]
+        return [
+            configure(member, label if member.name == tasks.Task.name else member.name, options)
+            for member in members
+        ]
+    path = files.expand(target)
+    if os.path.isfile(path):
+        return [from_files.from_file(path, options)]
+    if os.path.isdir(path):
+        raise MetaoptError(f"{target} is a folder, and a task is a file.")
+    if path.suffix or len(path.parts) > 1:
+        raise MetaoptError(f"There is no task file {target!r}.")
+    raise unknown("task or suite", target, [*tasks.names(), *tasks.suite_names()])
+
+
 def user_object(spec: specs.Spec, default_name: str, kinds: tuple[type, ...]) -> Any:
     """The user's instance, or their class or factory called with the SPEC's options."""
-    found = specs.load_object(spec.target, default_name)
+    found = user_code.load_object(spec.target, default_name)
     if inspect.isclass(found) or inspect.isfunction(found):
         found = construct(spec.target, found, spec.options)
     elif spec.options:
@@ -155,7 +188,7 @@ def optimizer(source: files.PathLike | Optimizer) -> NamedOptimizer:
 
 
 def is_weights(target: str) -> bool:
-    path = Path(target).expanduser()
+    path = files.expand(target)
     return target.lower() == "pretrained" or path.exists() or bool(path.suffix or path.parts[1:])
 
 
@@ -163,8 +196,8 @@ def stored_weights(spec: specs.Spec, architecture: Any = None) -> weights.Weight
     """A weight file, a run's folder or `pretrained`. `architecture=my.py:Class` gives the class."""
     options = dict(spec.options)
     if (target := options.pop("architecture", None)) is not None:
-        architecture = specs.load_object(str(target), "optimizer")
-    path = weights.PRETRAINED if spec.target.lower() == "pretrained" else spec.target
+        architecture = user_code.load_object(str(target), "optimizer")
+    path = weights.PRETRAINED if spec.target.lower() == "pretrained" else files.expand(spec.target)
     return weights.read(path, architecture, **options)
 
 
@@ -174,7 +207,7 @@ def estimator(source: str | estimators.Estimator, **defaults: Any) -> estimators
         return source
     spec = specs.parse(source)
     if is_users := specs.python_file(spec.target):
-        factory = specs.load_object(spec.target, "estimator")
+        factory = user_code.load_object(spec.target, "estimator")
     else:
         factory = type(estimators.get(spec.target))
     accepted = inspect.signature(factory).parameters if callable(factory) else ()

@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -71,6 +72,8 @@ class Settings(pydantic.BaseModel):
             table = tomllib.loads(files.read_text(path, "settings file", _MOST_BYTES))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise MetaoptError(f"{path} is not valid TOML: {error}.") from error
+        if not table:
+            warnings.warn(f"{path} holds no settings, so the defaults apply.", stacklevel=1)
         values = {key.lower().replace("-", "_"): value for key, value in table.items()}
         if len(values) < len(table):
             raise MetaoptError(f"{path} gives one setting twice, in different spellings.")

@@ -1,18 +1,24 @@
 """The syntax of a SPEC: `name`, `name:key=value,...` or `file.py:object`."""
 
-import importlib.util
+import os
 import re
-import sys
-import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from metaopt._util.errors import MetaoptError, unknown
+from metaopt._util import files
+from metaopt._util.errors import MetaoptError
 
 _OPTIONS_START = re.compile(r":\s*[A-Za-z_][\w.]*\s*=")
 _PYTHON_OBJECT = re.compile(r"(.+\.py)(?::(\w+))?")
+# A quote counts only around a whole value, so an apostrophe inside one is a plain character.
+_TOKEN = re.compile(r"""(?:^|(?<=[=,(\[]))\s*(['"]).*?\1(?=\s*(?:[,)\]]|$))|.""", re.DOTALL)
 _WORDS = {"true": True, "false": False, "none": None}
-_siblings: list[str] = []
+_DEEPEST_BRACKETS = 8
+
+# The values of these options are names, so `007` and `1.10` are not numbers there.
+_TEXT_OPTIONS = {"label", "freeze"}
+_TEXT_OPTIONS_OF_FILES = {"target", "drop", "categorical", "missing"}
 
 
 class Spec(NamedTuple):
@@ -22,42 +28,74 @@ class Spec(NamedTuple):
 
 def parse(spec: str) -> Spec:
     """Splits a SPEC into what it names and its options."""
-    start = _OPTIONS_START.search(spec)
-    target = (spec[: start.start()] if start else spec).strip()
+    end = _end_of_target(spec)
+    target = spec[:end].strip()
     if not target:
         raise MetaoptError(f"{spec!r} names nothing. Write name or name:key=value,key=value.")
     options: dict[str, Any] = {}
-    for item in _split(spec[start.start() + 1 :]) if start else []:
+    for item in _split(spec[end + 1 :]) if end < len(spec) else []:
         key, _, value = (part.strip() for part in item.partition("="))
         if not key or not value:
-            raise MetaoptError(f"In {spec!r}, {item.strip()!r} is not of the form key=value.")
+            raise MetaoptError(
+                f"In {spec!r}, {item.strip()!r} is not of the form key=value. Write several "
+                "values as key=(a,b), and text with a comma as \"name:key='a, b'\"."
+            )
         if key.lower() in options:
             raise MetaoptError(f"{spec!r} sets {key} twice.")
-        options[key.lower()] = _value(value)
+        options[key.lower()] = _value(target, key.lower(), value)
     return Spec(target, options)
 
 
+def write(target: str, options: Mapping[str, Any]) -> str:
+    """The SPEC that `parse` reads back as this target and these options."""
+
+    def written(key: str, value: Any) -> str:
+        try:
+            is_plain = parse(f"{target}:{key}={value}").options == {key: value}
+        except MetaoptError:
+            is_plain = False
+        if is_plain or not isinstance(value, str):
+            return f"{key}={value}"
+        return f'{key}="{value}"' if "'" in value else f"{key}='{value}'"
+
+    listed = ",".join(written(key, value) for key, value in sorted(options.items()))
+    return f"{target}:{listed}" if listed else target
+
+
+def _end_of_target(spec: str) -> int:
+    """Where the options start. A path that exists may itself hold `:key=value`."""
+    ends = [match.start() for match in _OPTIONS_START.finditer(spec)] + [len(spec)]
+    for end in reversed(ends[1:]):
+        target = spec[:end].strip()
+        path = python_file(target) or files.expand(target)
+        if os.path.isfile(path) or ("/" in target and os.path.isdir(path)):
+            return end
+    return ends[0]
+
+
 def _split(text: str) -> list[str]:
-    """Splits at the commas that are outside brackets."""
+    """Splits at the commas that are outside brackets and quotes."""
     items, depth = [""], 0
-    for character in text:
-        depth += (character in "([") - (character in ")]")
-        if not 0 <= depth <= 8:
+    for token in (match[0] for match in _TOKEN.finditer(text)):
+        depth += (token in ("(", "[")) - (token in (")", "]"))
+        if not 0 <= depth <= _DEEPEST_BRACKETS:
             break
-        if character == "," and depth == 0:
+        if token == "," and depth == 0:
             items.append("")
         else:
-            items[-1] += character
+            items[-1] += token
     if depth != 0:
         raise MetaoptError(f"The brackets in {text!r} do not match.")
     return items
 
 
-def _value(text: str) -> Any:
-    if text[0] in "([" and text[-1] in ")]":
-        return tuple(_value(item.strip()) for item in _split(text[1:-1]) if item.strip())
+def _value(target: str, key: str, text: str) -> Any:
+    if text[0] in "([" and text[-1] in ")]" and key != "label":
+        return tuple(_value(target, key, x.strip()) for x in _split(text[1:-1]) if x.strip())
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
+    if key in _TEXT_OPTIONS or (key in _TEXT_OPTIONS_OF_FILES and _is_data_file(target)):
+        return text
     try:
         number = float(text)
     except ValueError:
@@ -65,56 +103,11 @@ def _value(text: str) -> Any:
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
-def write_value(value: Any) -> str:
-    """Text that `parse` reads back as `value`."""
-    return (
-        repr(value)
-        if isinstance(value, str) and (not value or _value(value) != value)
-        else str(value)
-    )
+def _is_data_file(target: str) -> bool:
+    return not python_file(target) and os.path.isfile(files.expand(target))
 
 
 def python_file(target: str) -> Path | None:
     """The file of a `file.py:object` target; None for any other target."""
     match = _PYTHON_OBJECT.fullmatch(target)
-    return Path(match[1]).expanduser() if match else None
-
-
-def load_object(target: str, default_name: str) -> Any:
-    """Runs the user's file, as `python file.py` would find its imports, and returns the object."""
-    match, path = _PYTHON_OBJECT.fullmatch(target), python_file(target)
-    if match is None or path is None or not path.is_file():
-        raise MetaoptError(f"There is no Python file {str(path or target)!r}.")
-    stamp = zlib.crc32(bytes(path.resolve()) + path.read_bytes())
-    module_name = f"_metaopt_user_{stamp:x}"
-    if module_name not in sys.modules:
-        _run_file(path, module_name)
-    contents = {k: v for k, v in vars(sys.modules[module_name]).items() if not k.startswith("__")}
-    name = match[2] or default_name
-    if name not in contents:
-        raise unknown(f"object in {path}:", name, contents)
-    return contents[name]
-
-
-def _run_file(path: Path, module_name: str) -> None:
-    spec = importlib.util.spec_from_file_location(module_name, path)
-    assert spec is not None
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    folder = path.resolve().parent
-    for name in _siblings:  # an earlier file's `model.py` must not stand in for this one's
-        sys.modules.pop(name, None)
-    sys.path.insert(0, str(folder))
-    known = set(sys.modules)
-    try:
-        # Not through the loader: its bytecode cache misses an edit made within the same second.
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-    except Exception as error:
-        del sys.modules[module_name]
-        cause = "" if isinstance(error, MetaoptError) else f"{type(error).__name__}: "
-        raise MetaoptError(f"Running {path} failed: {cause}{error}") from error
-    finally:
-        sys.path.remove(str(folder))
-        sys.path.append(str(folder))  # for imports inside the file's functions
-        _siblings[:] = [
-            name for name in set(sys.modules) - known if (folder / f"{name}.py").exists()
-        ]
+    return files.expand(match[1]) if match else None

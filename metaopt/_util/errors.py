@@ -17,10 +17,12 @@ class MetaoptError(ValueError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> MetaoptError:
     """The error for a name that is not among `known`, with its near matches."""
     known = sorted(known)
-    near = difflib.get_close_matches(str(name).lower(), known, n=4, cutoff=0.6)
+    by_lower = {other.lower(): other for other in known}
+    near = [by_lower[x] for x in difflib.get_close_matches(str(name).lower(), by_lower, n=4)]
     hint = f"Did you mean {' or '.join(near)}?" if near else ""
     if not near or len(known) <= 12:
-        hint += f" Choose from: {', '.join(known)}." if known else " There are none."
+        listed = ", ".join(known[:100]) + (", ..." if len(known) > 100 else "")
+        hint += f" Choose from: {listed}." if known else " There are none."
     return MetaoptError(f"Unknown {kind} {name!r}. {hint.strip()}")
 
 

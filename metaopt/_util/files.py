@@ -19,15 +19,21 @@ _BYTE_ORDER_MARKS = (
 )
 
 
+def expand(path: PathLike) -> Path:
+    """`~` is the home folder. `~name` is a plain file name, unless there is such a user."""
+    expanded = Path(os.path.expanduser(path))
+    return expanded.absolute() if str(expanded).startswith("~") else expanded
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metaopt"
 
 
 def read_bytes(path: PathLike, kind: str, most_bytes: int) -> bytes:
     try:
-        if (size := Path(path).stat().st_size) > most_bytes:
+        if (size := expand(path).stat().st_size) > most_bytes:
             raise MetaoptError(f"{path} has {size:,} bytes; a {kind} has at most {most_bytes:,}.")
-        return Path(path).read_bytes()
+        return expand(path).read_bytes()
     except OSError as error:
         raise MetaoptError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
 
@@ -52,7 +58,7 @@ def read_text(path: PathLike, kind: str, most_bytes: int) -> str:
 
 def write_atomically(path: PathLike, content: bytes | str) -> None:
     """Afterwards `path` holds the whole new content or the whole old one."""
-    path = Path(path)
+    path = expand(path)
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

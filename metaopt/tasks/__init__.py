@@ -3,12 +3,14 @@
 from metaopt.tasks.arrays import from_arrays
 from metaopt.tasks.augmentation import augment
 from metaopt.tasks.base import Task, TaskFamily
+from metaopt.tasks.description import describe
 from metaopt.tasks.registry import from_spec, get, names, suite, suite_names
 
 __all__ = [
     "Task",
     "TaskFamily",
     "augment",
+    "describe",
     "from_arrays",
     "from_spec",
     "get",

@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt._util.errors import check_positive
+from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
+from metaopt.tasks import checks
 from metaopt.tasks.base import LossOutput, Task, TaskFamily, log_uniform
+
+_LARGEST_QUADRATIC = 8192
 
 
 def quadratic(x: jax.Array, condition: Any) -> jax.Array:
@@ -43,7 +46,15 @@ class Analytic(TaskFamily):
     name: str = "task"
 
     def __post_init__(self) -> None:
-        check_positive("width", self.width)
+        checks.check_width(self.width)
+        if self.function is quadratic and self.size * self.width > _LARGEST_QUADRATIC:
+            raise MetaoptError(
+                f"width must be at most {_LARGEST_QUADRATIC / self.size:g} for the quadratic, "
+                f"whose matrix is dense; got {self.width}."
+            )
+
+    def summary(self) -> str:
+        return f"the {self.function.__name__} function, at a noisy point"
 
     def sample(self, key: jax.Array) -> Tree:
         unit = jax.random.uniform(key, (3,), jnp.float32)

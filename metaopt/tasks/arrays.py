@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,8 +11,8 @@ import numpy as np
 from metaopt._util import trees
 from metaopt._util.errors import MetaoptError, check_count, unknown
 from metaopt._util.trees import Tree
-from metaopt.tasks import checks, scale
-from metaopt.tasks.base import SPLITS, LossOutput, Task, draw_rows
+from metaopt.tasks import batches, checks, modules, scale
+from metaopt.tasks.base import LossOutput, Task, draw_rows
 from metaopt.tasks.streams import ArrayStream, IteratorStream, Stream
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def from_arrays(
     *,
     init: Callable[..., Any],
     loss: Callable[..., Any],
-    data: Tree | Iterator[Tree],
+    data: Tree | Iterable[Tree],
     batch_size: int = 64,
     valid: Tree = None,
     test: Tree = None,
@@ -42,13 +42,15 @@ def from_arrays(
     """A task from any model library. It is checked at once, and bad input names its cause.
 
     Args:
-        init: `key -> params`; with `has_state`, `key -> params, state`.
-        loss: `params, batch, key -> scalar`; with `has_state`,
+        init: `key -> params`; with `has_state`, `key -> params, state`. `params` is a tree of
+            arrays, or an Equinox or NNX module, which is put in inference mode for evaluation.
+        loss: `params, batch, key -> scalar`, a mean over the batch; with `has_state`,
             `params, state, batch, key -> scalar, new state`.
-        data: The training set: a tree of arrays with one row per example. Memory-mapped arrays
-            above 1 GiB, and an iterator of such trees, are streamed.
-        batch_size: Rows in a batch, drawn with replacement.
-        valid: A validation set, like `data`. Without one, no validation loss is reported.
+        data: The training set: a tree of arrays with one row per example. Or an iterable of
+            batches, such as a PyTorch `DataLoader`, which is streamed, as arrays above 1 GiB are.
+        batch_size: Rows in a batch, drawn with replacement, whatever a loader's own batch size.
+        valid: A validation set, like `data`. It is held whole. Without one, no validation loss
+            is reported.
         test: A test set, likewise.
         has_state: Whether the model has state, such as batch norm's statistics.
         eval_loss: Replaces `loss` in evaluation, for example to turn dropout off.
@@ -57,32 +59,53 @@ def from_arrays(
         chunk_rows: Streams the training set in chunks of this many rows.
         name: The task's name in logs and results.
         layout: How optimizers see the parameters, where names and shapes do not tell.
+
+    Examples:
+        >>> import jax.numpy as jnp, numpy as np
+        >>> from metaopt import tasks
+        >>> x = np.linspace(-1, 1, 100)
+        >>> task = tasks.from_arrays(
+        ...     init=lambda key: jnp.zeros(()),
+        ...     loss=lambda params, batch, key: jnp.mean((params * batch[0] - batch[1]) ** 2),
+        ...     data=(x, 3 * x),
+        ... )
+        >>> task.splits
+        ('train',)
     """
     check_count("batch_size", batch_size)
     if chunk_rows is not None:
         check_count("chunk_rows", chunk_rows)
+
+    def check(arrays: Tree, where: str) -> None:
+        checks.check_arrays(arrays, where)
+        _check_classes(arrays, classes or {}, where)
+
     stream: Stream | None = None
-    if isinstance(data, Iterator):
-        stream = IteratorStream(data, chunk_rows or _ITERATOR_CHUNK_BATCHES * batch_size)
+    if batches.is_batches(data) and not isinstance(data, list):
+        source = batches.epochs(data, "the training data")
+        stream = IteratorStream(source, chunk_rows or _ITERATOR_CHUNK_BATCHES * batch_size, check)
     else:
-        data = _as_arrays(data)
+        data = _held(data, "train")
         rows, size = checks.count_rows(data), trees.nbytes(data)
-        _check_classes(data, classes or {}, "train")
+        _check_classes(data, classes or {}, "the train data")
         if chunk_rows is None and size > _MOST_RESIDENT_BYTES:
             chunk_rows = max(rows * _CHUNK_BYTES // size, batch_size)
         if chunk_rows is not None and chunk_rows < rows:
-            stream = ArrayStream(data, chunk_rows)
-    given = zip(SPLITS, (stream.chunk(0) if stream else data, valid, test), strict=True)
-    splits = {split: _as_arrays(arrays) for split, arrays in given if arrays is not None}
+            stream = ArrayStream(data, chunk_rows, check)
+    splits = {"train": stream.chunk(0) if stream else data}
+    splits |= {s: _held(x, s) for s, x in (("valid", valid), ("test", test)) if x is not None}
     for split, arrays in splits.items():
-        checks.check_arrays(arrays, f"the {split} data")
-        _check_classes(arrays, classes or {}, split)
+        check(arrays, f"the {split} data")
         _check_like_train(arrays, splits["train"], split)
+        # A loader gives lists where arrays come in tuples.
+        splits[split] = trees.from_paths(splits["train"], trees.by_path(arrays))
     if (rows := checks.count_rows(splits["train"])) < batch_size:
         raise MetaoptError(
             f"The training data has {rows} rows, fewer than batch_size={batch_size}."
         )
-    functions = _Functions(init, loss, eval_loss or loss, metrics, has_state)
+    with checks.naming_failures(name, "fails in init"):
+        splitter = modules.splitter(init, has_state)
+    functions = _Functions(init, loss, eval_loss or loss, metrics, has_state, splitter)
     task = _ArrayTask(name, functions, splits, batch_size, stream)
     task.layout = layout
     checks.check_shapes(task)
@@ -90,21 +113,18 @@ def from_arrays(
     return task
 
 
-def _as_arrays(tree: Tree) -> Tree:
-    def is_list_of_rows(node: Any) -> bool:
-        return isinstance(node, list) and not any(
-            np.ndim(x) and hasattr(x, "shape") for x in node[:1]
-        )
-
-    return jax.tree.map(np.asarray, tree, is_leaf=is_list_of_rows)
+def _held(data: Any, split: str) -> Tree:
+    if batches.is_batches(data):
+        return batches.collect(data, f"the {split} data")
+    return batches.as_arrays(data)
 
 
-def _check_classes(arrays: Tree, classes: Mapping[str, int], split: str) -> None:
+def _check_classes(arrays: Tree, classes: Mapping[str, int], where: str) -> None:
     leaves = trees.by_path(arrays)
     for name, count in classes.items():
         if name not in leaves:
             raise unknown("array in classes:", name, leaves)
-        checks.check_labels(leaves[name], count, f"the {split} data's {name!r}")
+        checks.check_labels(leaves[name], count, f"{name!r} of {where}")
 
 
 def _check_like_train(arrays: Tree, train: Tree, split: str) -> None:
@@ -127,9 +147,12 @@ class _Functions:
     eval_loss: Callable[..., Any]
     metrics: Callable[..., Mapping[str, Any]] | None
     has_state: bool
+    splitter: modules.Plain
 
 
 class _ArrayTask(Task):
+    """Its model state is the user's. A module's arrays that are not parameters go beside it."""
+
     def __init__(
         self, name: str, functions: _Functions, splits: Tree, batch_size: int, stream: Stream | None
     ) -> None:
@@ -152,21 +175,45 @@ class _ArrayTask(Task):
         streamed = np.frombuffer(self._stream.digest().encode(), np.uint8) if self._stream else None
         return trees.digest((self._splits, streamed))
 
+    def chunk_digest(self, index: int) -> str:
+        return self._stream.chunk_digest(index) if self._stream else ""
+
+    def summary(self) -> str:
+        rows = super().summary()
+        if self._stream:
+            rows = f"streamed in chunks of {rows}"
+        leaves = trees.by_path(self._splits["train"])
+        arrays = ", ".join(f"{k} {x.dtype}{list(x.shape[1:])}".strip() for k, x in leaves.items())
+        model = " ".join(filter(None, ["your own", self._functions.splitter.library, "model"]))
+        return f"{rows}; each has {arrays}; {model}, batches of {self._batch_size}"
+
     def init(self, key: jax.Array) -> tuple[Tree, Tree]:
-        made = self._functions.init(key)
-        return made if self._functions.has_state else (made, None)
+        user = self._functions
+        model, state = user.init(key) if user.has_state else (user.init(key), None)
+        params, others = user.splitter.split(model)
+        return params, (state, others) if user.splitter.library else state
 
     def batch(self, data: Tree, key: jax.Array, split: str = "train") -> Tree:
         return draw_rows(data[split], key, self._batch_size)
+
+    def num_rows(self, split: str) -> int:
+        return checks.count_rows(self._splits[split])
 
     def loss(
         self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array, training: bool = True
     ) -> LossOutput:
         user = self._functions
-        arguments = (params, model_state, batch, key) if user.has_state else (params, batch, key)
-        output = (user.loss if training else user.eval_loss)(*arguments)
-        loss, model_state = output if user.has_state else (output, None)
-        return loss, (model_state, dict(user.metrics(*arguments)) if user.metrics else {})
+        state, others = model_state if user.splitter.library else (model_state, None)
+        arguments = (state, batch, key) if user.has_state else (batch, key)
+        model = user.splitter.merge(params, others, training)
+        output = (user.loss if training else user.eval_loss)(model, *arguments)
+        loss, state = output if user.has_state else (output, None)
+        metrics = {}
+        if user.metrics:
+            metrics = dict(user.metrics(user.splitter.merge(params, others, training), *arguments))
+        if user.splitter.library:  # an NNX module has changed its own statistics
+            state = state, user.splitter.split(model)[1]
+        return loss, (state, metrics)
 
     @functools.cached_property
     def _to_common_scale(self) -> Callable[[jax.Array], jax.Array]:

@@ -7,7 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from metaopt._util.errors import check_decay, check_non_negative, check_number, check_positive
+from metaopt._util.errors import (
+    check_decay,
+    check_non_negative,
+    check_number,
+    check_positive,
+    construct,
+)
 from metaopt._util.trees import Tree
 from metaopt.tasks.base import LossOutput, Task, TaskFamily
 
@@ -55,8 +61,28 @@ class _Strengths(NamedTuple):
 
 
 def augment(family: TaskFamily, **limits: Any) -> TaskFamily:
-    """`family` with the given fields of `Augmentation`."""
-    return _Augmented(family, Augmentation(**limits))
+    """`family`, varied in ways that a good optimizer should not mind.
+
+    Meta-training samples each variation up to its limit, and a benchmark sits at the limit.
+
+    Args:
+        family: Any task or family.
+        **limits: `weight_scale` and `tensor_scale` store the weights multiplied by one factor, or
+            by one for each tensor. `loss_scale` multiplies the loss. `gradient_noise` is relative
+            to each tensor's RMS gradient. `gradient_delay` is in steps. `gradient_sparsity` is the
+            share of entries set to zero, and `batch_fraction` the share of a batch that is kept.
+
+    Examples:
+        >>> import jax
+        >>> from metaopt import tasks
+        >>> task = tasks.augment(tasks.get("wine_mlp"), batch_fraction=0.25)
+        >>> task.representative().batch(task.data, jax.random.key(0))["x"].shape
+        (4, 13)
+
+    References:
+        Metz et al., VeLO: Training Versatile Learned Optimizers by Scaling Up, 2022.
+    """
+    return _Augmented(family, construct("augment", Augmentation, limits))
 
 
 class _Augmented(TaskFamily):
@@ -74,6 +100,12 @@ class _Augmented(TaskFamily):
 
     def data_digest(self) -> str:
         return self.family.data_digest()
+
+    def chunk_digest(self, index: int) -> str:
+        return self.family.chunk_digest(index)
+
+    def summary(self) -> str:
+        return "; ".join(filter(None, [self.family.summary(), "augmented"]))
 
     def sample(self, key: jax.Array) -> Tree:
         inner_key, key = jax.random.split(key)
@@ -113,6 +145,12 @@ class _Member(Task):
     def batch(self, data: Tree, key: jax.Array, split: str = "train") -> Tree:
         batch, fraction = self.inner.batch(data, key, split), self.limits.batch_fraction
         return jax.tree.map(lambda rows: rows[: max(round(len(rows) * fraction), 1)], batch)
+
+    def num_rows(self, split: str) -> int | None:
+        return self.inner.num_rows(split)
+
+    def batch_of(self, data: Tree, rows: jax.Array, split: str) -> Tree:
+        return self.inner.batch_of(data, rows, split)
 
     def loss(
         self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array, training: bool = True

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from metaopt._util import trees
 from metaopt._util.trees import Tree
@@ -19,7 +20,19 @@ LossOutput = tuple[jax.Array, tuple[Tree, Metrics]]
 
 
 class TaskFamily(abc.ABC):
-    """Tasks that share their data and every shape, and differ in sampled values."""
+    """Tasks that share their data and every shape, and differ in sampled values.
+
+    Meta-training draws a new member for each episode, and one compiled program serves them all. A
+    benchmark uses the `representative`. A subclass writes `sample` and `task`.
+
+    Examples:
+        >>> import jax
+        >>> from metaopt import tasks
+        >>> family = tasks.get("quadratic")
+        >>> member = family.task(family.sample(jax.random.key(1)))
+        >>> isinstance(member, tasks.Task)
+        True
+    """
 
     name: str = "task"
     splits: tuple[str, ...] = SPLITS
@@ -38,7 +51,21 @@ class TaskFamily(abc.ABC):
         return self.data
 
     def data_digest(self) -> str:
+        """A hash of `data`, by which caches and resumed runs notice a change."""
         return trees.digest(self.data)
+
+    def chunk_digest(self, index: int) -> str:
+        """The same for one chunk of streamed data, which `data_digest` may not cover."""
+        return trees.digest(self.data_at(index * (self.steps_per_chunk or 0)))
+
+    def summary(self) -> str:
+        """The data and the model in words, for `describe`."""
+        data = self.data
+        is_by_split = isinstance(data, dict) and data.keys() == set(self.splits)
+        if is_by_split and all(x.ndim for x in map(np.asarray, jax.tree.leaves(data))):
+            rows = {s: len(x) for s in self.splits for x in jax.tree.leaves(data[s])[:1]}
+            return ", ".join(f"{count:,} {split}" for split, count in rows.items()) + " rows"
+        return ""
 
     @abc.abstractmethod
     def sample(self, key: jax.Array) -> Tree:
@@ -54,7 +81,24 @@ class TaskFamily(abc.ABC):
 
 
 class Task(TaskFamily):
-    """One training problem, as pure functions. It is also the family of itself alone."""
+    """One training problem, as pure functions. It is also the family of itself alone.
+
+    A subclass writes `init`, `batch` and `loss`. Unless its loss is positive and falls towards
+    zero, it also writes `normalize`. `from_arrays` does all this for you.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from metaopt import tasks
+        >>> class Bowl(tasks.Task):
+        ...     def init(self, key):
+        ...         return jnp.ones(3), None
+        ...     def batch(self, data, key, split="train"):
+        ...         return 0.1 * jax.random.normal(key, (8, 3))
+        ...     def loss(self, params, model_state, batch, key, training=True):
+        ...         return jnp.mean((params - batch) ** 2), (model_state, {})
+        >>> tasks.describe(Bowl())
+        'task: 3 parameters'
+    """
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> tuple[Tree, Tree]:
@@ -70,8 +114,24 @@ class Task(TaskFamily):
     ) -> LossOutput:
         """`loss, (new model state, metrics)`."""
 
+    def num_rows(self, split: str) -> int | None:
+        """With `batch_of`, this lets a benchmark score each validation and test row once.
+
+        The default, None, has it sample batches.
+        """
+        return None
+
+    def batch_of(self, data: Tree, rows: jax.Array, split: str) -> Tree:
+        """The batch of these row numbers. By default, those rows of `data[split]`."""
+        return take_rows(data[split], rows)
+
     def normalize(self, loss: jax.Array) -> jax.Array:
-        """The loss on the common scale, where only differences count: by default, its log."""
+        """The loss on meta-training's common scale, where only differences count.
+
+        The default is its log, which is not finite for a negative loss, and barely moves for one
+        that sits on a large constant. For those, return a rising function that falls by about 1
+        over a good run.
+        """
         return jnp.log(loss + 1e-8)
 
     def gradient(
@@ -97,7 +157,11 @@ def draw_rows(arrays: Tree, key: jax.Array, batch_size: int, fraction: Any = 1.0
     rows = jnp.asarray(len(jax.tree.leaves(arrays)[0]) * fraction).astype(jnp.uint32)
     # `randint` would hash three times as much, to remove a bias of rows / 2^32.
     indices = jax.random.bits(key, (batch_size,), jnp.uint32) % jnp.maximum(rows, 1)
-    return jax.tree.map(lambda array: jnp.asarray(array).at[indices].get(mode="clip"), arrays)
+    return take_rows(arrays, indices)
+
+
+def take_rows(arrays: Tree, rows: jax.Array) -> Tree:
+    return jax.tree.map(lambda array: jnp.asarray(array).at[rows].get(mode="clip"), arrays)
 
 
 def log_uniform(unit: jax.Array, low: float, high: float) -> jax.Array:

@@ -1,5 +1,7 @@
 """Finds what is wrong with a task before anything slow is compiled."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -7,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt._util import trees
-from metaopt._util.errors import MetaoptError, unknown
+from metaopt._util.errors import MetaoptError, check_number, unknown
 from metaopt._util.trees import Tree
 from metaopt.tasks.base import Metrics, Task, TaskFamily
+
+_MOST_PARAMETERS = 2**31 - 1
 
 
 def count_rows(arrays: Tree) -> int:
@@ -43,6 +47,37 @@ def check_labels(labels: np.ndarray, classes: int, name: str) -> None:
         )
 
 
+def check_width(width: float) -> None:
+    check_number("width", width, "above 0 and at most 100,000", lambda x: 0 < x <= 1e5)
+
+
+def count_parameters(family: TaskFamily) -> int:
+    key = jax.eval_shape(jax.random.key, 0)
+    return trees.size(jax.eval_shape(family.representative().init, key)[0])
+
+
+def check_size(family: TaskFamily) -> None:
+    with naming_failures(family.name, "cannot be built"):
+        count = count_parameters(family)
+    if count > _MOST_PARAMETERS:
+        raise MetaoptError(
+            f"{family.name} has {count:,} parameters; a built-in model has at most "
+            f"{_MOST_PARAMETERS:,}. Lower its width."
+        )
+
+
+@contextlib.contextmanager
+def naming_failures(task: str, what: str) -> Iterator[None]:
+    """Turns whatever the task's own code raises into one line."""
+    try:
+        yield
+    except MetaoptError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise MetaoptError(f"The task {task} {what}. {cause}") from error
+
+
 def check_shapes(family: TaskFamily) -> list[str]:
     """Traces the task without compiling it, and returns the names of its metrics."""
     task = family.representative()
@@ -60,13 +95,8 @@ def check_shapes(family: TaskFamily) -> list[str]:
 
     names: list[str] = []
     data, key = family.data, jax.eval_shape(jax.random.key, 0)
-    try:
+    with naming_failures(family.name, "fails on its first batch"):
         jax.eval_shape(trace, data, key)
-    except MetaoptError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise MetaoptError(f"The task {family.name} fails on its first batch. {cause}") from error
     return names
 
 

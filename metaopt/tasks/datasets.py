@@ -31,18 +31,20 @@ class Dataset:
     outputs: int
     """Classes, symbols, or the size of a regression target."""
     dtype: type = np.float32
+    about: str = ""
+    """Its features and target, in words. Default: from the fields above."""
+
+
+def split_rows(rows: int, shuffle: bool = True) -> dict[str, np.ndarray]:
+    """The row numbers of each split: 80% train, 10% validation, 10% test."""
+    order = np.random.RandomState(0).permutation(rows) if shuffle else np.arange(rows)
+    held = max(rows // 10, 1)
+    return dict(zip(SPLITS, np.split(order, [rows - 2 * held, rows - held]), strict=True))
 
 
 def split(arrays: Arrays, shuffle: bool = True) -> Splits:
-    """80% train, 10% validation, 10% test."""
-    rows = len(next(iter(arrays.values())))
-    order = np.random.RandomState(0).permutation(rows) if shuffle else np.arange(rows)
-    held = max(rows // 10, 1)
-    parts = np.split(order, [rows - 2 * held, rows - held])
-    return {
-        name: {key: array[part] for key, array in arrays.items()}
-        for name, part in zip(SPLITS, parts, strict=True)
-    }
+    parts = split_rows(len(next(iter(arrays.values()))), shuffle)
+    return {name: {k: array[part] for k, array in arrays.items()} for name, part in parts.items()}
 
 
 def standardize(array: np.ndarray) -> np.ndarray:
@@ -62,7 +64,7 @@ def _digits() -> Splits:
 
 
 def _jittered_digits() -> Splits:
-    """Shifted, noisy copies, which cannot be learned by heart. Copies stay in their own split."""
+    """Shifted, noisy copies, which cannot be memorised. Copies stay in their own split."""
     rng, splits = np.random.RandomState(0), {}
     for name, rows in _digits().items():
         canvases = np.pad(rows["x"], ((0, 0), (4, 4), (4, 4), (0, 0)))
@@ -123,7 +125,8 @@ def pixels(photograph: str) -> Dataset:
 def next_symbol_rows(symbols: np.ndarray, length: int) -> Splits:
     """Rows that do not overlap, with `y` one step ahead of `x`. Splits are contiguous."""
     rows = symbols[: len(symbols) // (length + 1) * (length + 1)].reshape(-1, length + 1)
-    return split({"x": rows[:, :-1].astype(np.int32), "y": rows[:, 1:].astype(np.int32)}, False)
+    rows = rows.astype(np.int32, copy=False)
+    return split({"x": rows[:, :-1], "y": rows[:, 1:]}, shuffle=False)
 
 
 def ascii_text(name: str, read: Callable[[], str], length: int) -> Dataset:

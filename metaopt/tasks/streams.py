@@ -1,7 +1,8 @@
 """Training data that is too large for the device, in chunks of one shape."""
 
+import hashlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -11,23 +12,52 @@ import numpy as np
 from metaopt._util import trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
-from metaopt.tasks.checks import check_arrays, count_rows
+from metaopt.tasks.base import TaskFamily
+from metaopt.tasks.batches import join
+from metaopt.tasks.checks import count_rows
 
 _MOST_SPOOLED_BYTES = 16 << 30
 _RUN_ROWS = 64
+
+Check = Callable[[Tree, str], None]
+"""Raises if a chunk is unfit. It is told what to call the chunk."""
 
 
 class Stream(Protocol):
     def chunk(self, index: int) -> Tree:
         """The same index always gives the same rows, so runs repeat and resume exactly."""
 
-    def digest(self) -> str: ...
+    def digest(self) -> str:
+        """Of as much as can be read at the start."""
+
+    def chunk_digest(self, index: int) -> str:
+        """Of what `digest` leaves out."""
+
+
+class StreamDigest:
+    """A hash of all the streamed data that the first steps of a run read.
+
+    An iterator may have no end, so no hash covers all of it. Each chunk is hashed once.
+    """
+
+    def __init__(self, family: TaskFamily) -> None:
+        self._family = family
+        self._chunks: list[str] = []
+
+    def up_to(self, steps: int) -> str:
+        """Empty if `data_digest` covers everything."""
+        per_chunk = self._family.steps_per_chunk
+        count = -(-steps // per_chunk) if per_chunk else 0
+        self._chunks += map(self._family.chunk_digest, range(len(self._chunks), count))
+        joined = "".join(self._chunks[:count])
+        return joined and hashlib.sha256(joined.encode()).hexdigest()[:16]
 
 
 class ArrayStream:
     """Each chunk is short runs of rows from all over the arrays, so sorted data is fine."""
 
-    def __init__(self, arrays: Tree, chunk_rows: int) -> None:
+    def __init__(self, arrays: Tree, chunk_rows: int, check: Check) -> None:
+        self._check = check
         self._arrays, self._chunk_rows, self._rows = arrays, chunk_rows, count_rows(arrays)
         self._run = max(min(_RUN_ROWS, chunk_rows // 256), 1)
         self._runs = -(-self._rows // self._run)
@@ -39,11 +69,14 @@ class ArrayStream:
         runs = np.sort(order.take(np.arange(per_chunk) + place * per_chunk, mode="wrap"))
         rows = (runs[:, None] * self._run + np.arange(self._run)).ravel()[: self._chunk_rows]
         chunk = jax.tree.map(lambda array: np.asarray(array[rows % self._rows]), self._arrays)
-        check_arrays(chunk, f"chunk {index} of the training data")
+        self._check(chunk, f"chunk {index} of the training data")
         return chunk
 
     def digest(self) -> str:
         return trees.digest(self._arrays)
+
+    def chunk_digest(self, index: int) -> str:
+        return ""
 
 
 class IteratorStream:
@@ -52,43 +85,57 @@ class IteratorStream:
     When the iterator ends, or 16 GiB have been read, the chunks repeat.
     """
 
-    def __init__(self, batches: Iterator[Tree], chunk_rows: int) -> None:
-        self._batches, self._chunk_rows = batches, chunk_rows
+    def __init__(self, batches: Iterator[Tree], chunk_rows: int, check: Check) -> None:
+        self._batches, self._chunk_rows, self._check = batches, chunk_rows, check
         self._spool = tempfile.TemporaryDirectory(prefix="metaopt-stream-")
         self._pending: list[Tree] = []
         self._first: Tree = None
-        self._count, self._ended = 0, False
+        self._digests: list[str] = []
+        self._ended = False
+        self._failure: MetaoptError | None = None
+
+    def _spooled(self, index: int) -> int:
+        """The number of the file that holds a chunk."""
+        while len(self._digests) <= index and not self._ended:
+            if self._failure:  # reading on would skip the bad rows, or take them for the end
+                raise self._failure
+            try:
+                self._read_chunk()
+            except MetaoptError as error:
+                self._failure = error
+        return index % len(self._digests)
 
     def chunk(self, index: int) -> Tree:
-        while self._count <= index and not self._ended:
-            self._read_chunk()
-        with np.load(Path(self._spool.name) / f"{index % self._count}.npz") as stored:
+        with np.load(Path(self._spool.name) / f"{self._spooled(index)}.npz") as stored:
             return jax.tree.unflatten(
                 jax.tree.structure(self._first), [stored[key] for key in stored.files]
             )
 
     def digest(self) -> str:
-        """Of the first chunk only: an iterator may have no end."""
-        return trees.digest(self.chunk(0))
+        return self.chunk_digest(0)
+
+    def chunk_digest(self, index: int) -> str:
+        return self._digests[self._spooled(index)]
 
     def _read_chunk(self) -> None:
         rows = sum(map(count_rows, self._pending))
         while rows < self._chunk_rows and (batch := next(self._batches, None)) is not None:
-            # A copy, since a loader may fill the same buffer again.
-            self._pending.append(jax.tree.map(np.array, batch))
-            rows += count_rows(self._pending[-1])
-        self._ended = rows < self._chunk_rows
+            self._pending.append(batch)
+            rows += count_rows(batch)
+        is_last = rows < self._chunk_rows
         if rows == 0:
             if self._first is None:
                 raise MetaoptError("The iterator of training data gave no rows.")
+            self._ended = True
             return
-        if self._ended and self._first is not None:
+        if is_last and self._first is not None:
             self._pending.append(self._first)  # fills the last chunk
-        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *self._pending)
+        joined = join(self._pending, "the training data")
         chunk = jax.tree.map(lambda array: array[: self._chunk_rows], joined)
         self._pending = [jax.tree.map(lambda array: array[self._chunk_rows :], joined)]
-        check_arrays(chunk, f"chunk {self._count} of the training data")
-        np.savez(Path(self._spool.name) / f"{self._count}.npz", *jax.tree.leaves(chunk))
+        number = len(self._digests)
+        self._check(chunk, f"chunk {number} of the training data")
+        np.savez(Path(self._spool.name) / f"{number}.npz", *jax.tree.leaves(chunk))
         self._first = chunk if self._first is None else self._first
-        self._count += 1
-        self._ended |= self._count * trees.nbytes(chunk) >= _MOST_SPOOLED_BYTES
+        self._digests.append(trees.digest(chunk))
+        self._ended = is_last or (number + 1) * trees.nbytes(chunk) >= _MOST_SPOOLED_BYTES

@@ -9,10 +9,18 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from metaopt._util.errors import check_count, check_positive
+from metaopt._util.errors import check_count
 from metaopt._util.trees import Tree
-from metaopt.tasks import layers
-from metaopt.tasks.base import LossOutput, Task, TaskFamily, draw_rows, log_uniform
+from metaopt.tasks import checks, layers
+from metaopt.tasks.base import (
+    SPLITS,
+    LossOutput,
+    Task,
+    TaskFamily,
+    draw_rows,
+    log_uniform,
+    take_rows,
+)
 from metaopt.tasks.datasets import Dataset, Splits
 
 
@@ -35,14 +43,33 @@ class Supervised(TaskFamily):
     """Whether meta-training samples `Values`, or always takes the representative."""
     width: float = 1.0
     name: str = "task"
+    splits: tuple[str, ...] = SPLITS
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 2**20)
-        check_positive("width", self.width)
+        checks.check_width(self.width)
 
     @functools.cached_property
     def data(self) -> Splits:
         return self.dataset.load()
+
+    @property
+    def model_name(self) -> str:
+        """The function and its sizes, as in `mlp(hidden=(64, 64))`."""
+        if not isinstance(self.model, functools.partial):
+            return self.model.__name__
+        shown = {k: v for k, v in self.model.keywords.items() if k != "embedding_stddev"}
+        return f"{self.model.func.__name__}({', '.join(f'{k}={v}' for k, v in shown.items())})"
+
+    def summary(self) -> str:
+        dataset, y = self.dataset, self.data["train"].get("y")
+        if y is None:
+            target = "the input itself"
+        else:
+            target = f"{dataset.outputs} {'numbers' if y.dtype.kind == 'f' else 'classes'}"
+        about = dataset.about or f"{dataset.name} of shape {dataset.shape}; target {target}"
+        model = self.model_name + ("" if self.width == 1 else f" at {self.width:g}x width")
+        return f"{super().summary()}; {about}; {model}, batches of {self.batch_size}"
 
     def sample(self, key: jax.Array) -> Tree:
         if not self.varied:
@@ -62,9 +89,16 @@ class Supervised(TaskFamily):
         return self.task(())
 
 
+def _scale_pixels(batch: Tree) -> Tree:
+    if batch["x"].dtype == jnp.uint8:
+        batch["x"] = batch["x"].astype(jnp.float32) / 255
+    return batch
+
+
 class _Member(Task):
     def __init__(self, family: Supervised, values: Values) -> None:
-        self.family, self.values, self.name = family, values, family.name
+        self.family, self.values = family, values
+        self.name, self.splits = family.name, family.splits
 
     @property
     def data(self) -> Splits:
@@ -85,12 +119,16 @@ class _Member(Task):
     def batch(self, data: Tree, key: jax.Array, split: str = "train") -> Tree:
         is_train = split == "train"
         fraction = self.values.data_fraction if is_train else 1.0
-        batch = draw_rows(data[split], key, self.family.batch_size, fraction)
-        if batch["x"].dtype == jnp.uint8:
-            batch["x"] = batch["x"].astype(jnp.float32) / 255
+        batch = _scale_pixels(draw_rows(data[split], key, self.family.batch_size, fraction))
         if is_train and self.values.target_noise is not None and "y" in batch:
             batch["y"] = self._noisy(batch["y"], jax.random.fold_in(key, 1))
         return batch
+
+    def num_rows(self, split: str) -> int:
+        return len(self.data[split]["x"])
+
+    def batch_of(self, data: Tree, rows: jax.Array, split: str) -> Tree:
+        return _scale_pixels(take_rows(data[split], rows))
 
     def _noisy(self, targets: jax.Array, key: jax.Array) -> jax.Array:
         """Adds noise of that deviation to real targets, or swaps that share of the labels."""

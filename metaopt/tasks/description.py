@@ -1,0 +1,21 @@
+"""The line that says what a task was understood to be."""
+
+from metaopt.tasks.base import TaskFamily
+from metaopt.tasks.checks import count_parameters
+
+
+def describe(family: TaskFamily) -> str:
+    """One line on a task's rows, features, target, model and size. Nothing is compiled.
+
+    `train` and `benchmark` print this line before they start, and record it with their results.
+
+    Args:
+        family: Any task or family. Its data is loaded.
+
+    Examples:
+        >>> from metaopt import tasks
+        >>> print(tasks.describe(tasks.get("rosenbrock")))
+        rosenbrock: the rosenbrock function, at a noisy point; 8 parameters
+    """
+    parts = family.summary(), f"{count_parameters(family):,} parameters"
+    return f"{family.name}: {'; '.join(filter(None, parts))}"
