@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util import trees
+from metaopt._util import sharding, trees
 from metaopt._util.errors import MetaoptError, check_positive
-from metaopt._util.sharding import call_with_automatic_axes, shard_like
 from metaopt._util.trees import Tree
 from metaopt.layout import Layout, whole_model
 
@@ -114,6 +113,10 @@ class Optimizer(abc.ABC):
             raise MetaoptError(f"{self.name} needs the length of the run: pass num_steps=...")
         rule = optax.with_extra_args_support(self._with_layout(layout).rule(num_steps))
 
+        def first_state(params: Tree) -> optax.OptState:
+            state = trees.unshared(rule.init(params), params)
+            return trees.cast_like(state, state)
+
         def init(params: Tree) -> optax.OptState:
             if not self.accepts_complex and any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
                 raise MetaoptError(
@@ -122,10 +125,11 @@ class Optimizer(abc.ABC):
                 )
             params = widen(params)
             with whole_model(params) as is_outermost:
-                if layout is not None and is_outermost:
+                if not is_outermost:
+                    return first_state(params)
+                if layout is not None:
                     layout.check(params)
-                state = call_with_automatic_axes(rule.init, params, params)
-            return trees.cast_like(state, state)
+                return sharding.init(first_state, params)
 
         def update(
             updates: Tree, state: optax.OptState, params: Tree = None, **extra: Any
@@ -133,12 +137,12 @@ class Optimizer(abc.ABC):
             self._check_extra_arguments(extra)
             if grad_fn := extra.get("grad_fn"):
                 extra["grad_fn"] = lambda wide: widen(grad_fn(narrow(wide, params)))
-            grads = widen(updates)
-            with whole_model(grads):
-                steps, new_state = call_with_automatic_axes(
-                    functools.partial(rule.update, **extra), updates, grads, state, widen(params)
-                )
-            return shard_like(narrow(steps, updates), updates), trees.cast_like(new_state, state)
+            step, grads = functools.partial(rule.update, **extra), widen(updates)
+            with whole_model(grads) as is_outermost:
+                if is_outermost:
+                    step = functools.partial(sharding.update, step)
+                steps, new_state = step(grads, state, widen(params))
+            return narrow(steps, updates), trees.cast_like(new_state, state)
 
         return optax.GradientTransformationExtraArgs(init, update)
 

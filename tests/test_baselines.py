@@ -251,3 +251,41 @@ def test_piecewise_linear_adam_starts_at_step_zero():
 def test_bad_input(name, options, message):
     with pytest.raises(MetaoptError, match=message):
         baselines.get(name, **options)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            baselines.Adafactor(RATE, 2, momentum=0.5, weight_decay_rate=0.1),
+            optax.adafactor(RATE, 2, momentum=0.5, weight_decay_rate=0.1),
+        ),
+        (
+            baselines.SM3(RATE, b2=0.9),
+            optax.chain(optax.scale_by_sm3(0.9, 0.9), optax.scale(-RATE)),
+        ),
+    ],
+)
+def test_factored_rules_equal_optax_on_any_rank(ours, theirs):
+    shapes = {"tall": (5, 3), "wide": (3, 5), "kernel": (4, 2, 6), "b": (3,)}
+    params, grads = random_tree(shapes), random_tree(shapes, 1, steps=(5,))
+    expected = trajectory(baselines.OptaxOptimizer(theirs), params, grads)
+    assert_close(trajectory(ours, params, grads), expected)
+
+
+def test_schedule_free_weights_each_step_by_its_own_rate():
+    optimizer = baselines.ScheduleFreeAdamW(schedules.Constant(0.1, warmup_fraction=0.05))
+    state, update = optimizer.init(np.float32(1), num_steps=200), jax.jit(optimizer.update)
+    x, z, v, total = 1.0, 1.0, 0.0, 0.0
+    for t in range(1, 31):  # the loss is p^2 / 2
+        state = update(state, state.params)
+        rate, y = 0.1 * min(t / 11, 1), 0.9 * x + 0.1 * z
+        v = 0.999 * v + 0.001 * y * y
+        z -= rate * y / np.sqrt(v / (1 - 0.999**t))
+        total += rate**2
+        x += rate**2 / total * (z - x)
+    assert float(optimizer.get_eval_params(state)) == pytest.approx(x, abs=1e-4)
+
+
+def test_names_that_get_refuses_are_not_listed():
+    assert not {"dpsgd", "sophia"} & set(baselines.registry.all_names())

@@ -16,7 +16,7 @@ Pair = collections.namedtuple("Pair", "first second")
 SMALL = {"velo": {"lstm_size": 4, "mlps": 2}, "celo": {"lstm_size": 4}, "rnn_mlp": {"lstm_size": 4}}
 ARCHITECTURES = [name for name in learned.names() if not name.startswith("learnable")]
 EVERY = [*baselines.names(), *ARCHITECTURES, "learnable_adam"]
-FROM_OPTAX = sorted(set(registry.all_names()) - {*baselines.names(), "dpsgd", "sophia"})
+FROM_OPTAX = sorted(set(registry.all_names()) - set(baselines.names()))
 
 
 def build(name, rate=None):

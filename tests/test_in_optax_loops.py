@@ -101,3 +101,16 @@ assert all(jax.config.values[name] == value for name, value in before.items())
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("frozen", ["value", "value/kernel", "value/kernel/value"])
+def test_patterns_name_nnx_modules_and_not_the_value_of_every_variable(frozen):
+    layers = {name: nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for name in ("policy", "value")}
+    params = nnx.state(nnx.Dict(layers), nnx.Param)
+    sgd = metaopt.baselines.SGD(1.0)
+    for optimizer in (
+        metaopt.baselines.Groups(sgd, frozen=frozen),
+        metaopt.baselines.Groups(sgd, {frozen: 0}),
+    ):
+        steps = last_update(optimizer.as_optax(), params, params)
+        assert [name for name in layers if steps[name]["kernel"][...].any()] == ["policy"]

@@ -100,3 +100,18 @@ def test_the_shell_carries_model_state_and_takes_new_parameters():
     state = optimizer.set_params(optimizer.init(START, model_state=1), START + 10)
     state = optimizer.update(optimizer.update(state, START, model_state=2), START)
     assert (optimizer.get_params(state).tolist(), optimizer.get_state(state)) == ([9, 8], 2)
+
+
+def test_a_nan_does_not_outlive_its_window():
+    grads = [[np.nan, 1], [1, 1], [1, 1], [3, 3]]
+    assert after(Accumulate(baselines.ZeroNans(SGD(1.0)), 2), *grads).tolist() == [-1, -1]
+
+
+def test_accumulation_keeps_imaginary_parts():
+    path = trajectory(Accumulate(SGD(1.0), 2), np.complex64(0), np.complex64([1j, 2 + 3j]))
+    assert path.tolist() == [0, -1 + 2j]
+
+
+def test_zero_nans_skips_a_step_that_would_spoil_the_state():
+    optimizer = baselines.ZeroNans(baselines.Adam(1.0))
+    assert_close(after(optimizer, [1, 1], [1e30, 1], [1, 1]), START - 2, atol=1e-4)

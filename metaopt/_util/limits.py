@@ -14,10 +14,19 @@ from metaopt._util import errors
 
 Limit = Callable[[str, Any], None]
 
+# 1 - 1e-9 is 1 in float32, where a bias correction would then divide by zero.
+_LARGEST_DECAY = 1 - 2**-24
+
+
+def _check_decay(name: str, value: Any) -> None:
+    errors.check_decay(name, value)
+    errors.check_number(name, value, "below 1 in float32 too", lambda x: x <= _LARGEST_DECAY)
+
+
 # The continuous ones may be traced, which no static type expresses.
 NonNegative = Annotated[Any, errors.check_non_negative]
 Positive = Annotated[Any, errors.check_positive]
-Decay = Annotated[Any, errors.check_decay]
+Decay = Annotated[Any, _check_decay]
 """In [0, 1)."""
 Fraction = Annotated[Any, errors.check_fraction]
 """In [0, 1]."""

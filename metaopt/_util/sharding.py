@@ -1,39 +1,159 @@
-"""Lets a rule that reshapes and multiplies its tensors run on explicitly sharded arrays."""
+"""Splits any rule's state over the devices that hold the parameters, and keeps it split.
 
-from collections.abc import Callable
-from typing import Any
+On a mesh with explicit axes, the compiler lays out the inside of the rule, which may therefore
+reshape and multiply its tensors as it likes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import PartitionSpec
+import optax
+from jax.experimental.shard_alike import shard_alike
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from metaopt._util.trees import Tree
 
+# Splitting fewer entries than this saves nothing, and costs a collective at every step.
+_WORTH_SPLITTING = 4096
 
-def call_with_automatic_axes(function: Callable[..., Tree], like: Tree, *arguments: Any) -> Tree:
-    """`function(*arguments)`. On a mesh with explicit axes, the compiler lays out the inside.
+MeshAxes = tuple[str, ...]
 
-    A result whose last axes have the shape of a leaf of `like` is sharded as that leaf is.
-    """
-    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(like)]
-    mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
+
+class _Split(NamedTuple):
+    """A parameter's shape, and the mesh axes that split each of its axes."""
+
+    shape: tuple[int, ...]
+    axes: Sequence[MeshAxes]
+
+
+def init(function: Callable[[Tree], optax.OptState], params: Tree) -> optax.OptState:
+    """`function(params)`, born split: no device ever holds the whole of it."""
+    leaves = jax.tree.leaves(params)
+    mesh = _mesh(params)
     if mesh is None:
-        return function(*arguments)
+        return function(params)
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    if is_traced and not mesh.explicit_axes:
+        # Only the compiler knows how the parameters are split.
+        state = function(params)
+        owners = _owners(state, params)
+        likes = [None if owner is None else leaves[owner] for owner in owners]
+        return _tie(state, likes)
 
-    def layout(result: jax.ShapeDtypeStruct) -> PartitionSpec:
-        for leaf in sorted(types, key=lambda leaf: -leaf.ndim):
-            if 0 < leaf.ndim <= result.ndim and result.shape[-leaf.ndim :] == leaf.shape:
-                return PartitionSpec(*[None] * (result.ndim - leaf.ndim), *leaf.sharding.spec)
-        return PartitionSpec()
+    shardings = [(jax.typeof(leaf) if is_traced else leaf).sharding for leaf in leaves]
+    splits = [_split(leaf.shape, s) for leaf, s in zip(leaves, shardings, strict=True)]
+    plain = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+    state = jax.eval_shape(function, plain)
+    specs = [
+        _spec(_spread(leaf.shape, splits, mesh) if owner is None else splits[owner].axes)
+        for leaf, owner in zip(jax.tree.leaves(state), _owners(state, params), strict=True)
+    ]
+    specs = jax.tree.unflatten(jax.tree.structure(state), specs)
+    if mesh.explicit_axes:
+        function = _with_automatic_axes(function, mesh, specs)
+    if is_traced:
+        return function(params)
+    devices = next(s.mesh for s in shardings if isinstance(s, NamedSharding))
+    places = jax.tree.map(lambda spec: NamedSharding(devices, spec), specs)
+    return jax.jit(function, out_shardings=places, keep_unused=True)(params)
 
-    plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
-    layouts = jax.tree.map(layout, jax.eval_shape(function, *plain))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.jit(jax.sharding.auto_axes(function, out_sharding=layouts))(*arguments)
+
+def update(
+    function: Callable[[Tree, optax.OptState, Tree], tuple[Tree, optax.OptState]],
+    grads: Tree,
+    state: optax.OptState,
+    params: Tree,
+) -> tuple[Tree, optax.OptState]:
+    """`function(grads, state, params)`: steps split as the parameters, and a state as the old."""
+    like = grads if params is None else params
+    mesh = _mesh((like, grads))
+    if mesh is None:
+        return function(grads, state, params)
+    if mesh.explicit_axes:
+        specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, (like, state))
+        return jax.jit(_with_automatic_axes(function, mesh, specs))(grads, state, params)
+    steps, new_state = function(grads, state, params)
+    # The compiler needs no help with a leaf that mirrors a parameter, as in optax.
+    pairs = zip(jax.tree.leaves(state), _owners(state, like), strict=True)
+    likes = [old if owner is None else None for old, owner in pairs]
+    return _tie(steps, jax.tree.leaves(like)), _tie(new_state, likes)
 
 
-def shard_like(tree: Tree, like: Tree) -> Tree:
-    def place(leaf: jax.Array, model: jax.Array) -> jax.Array:
-        sharding = jax.typeof(model).sharding
-        return jax.sharding.reshard(leaf, sharding) if sharding.mesh.explicit_axes else leaf
+def _mesh(tree: Tree) -> AbstractMesh | None:
+    """The mesh that the leaves are on. Inside `shard_map` there is nothing left to split."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((m for m in meshes if m.explicit_axes or (m.auto_axes and m.size > 1)), None)
 
-    return jax.tree.map(place, tree, like)
+
+def _with_automatic_axes(
+    function: Callable[..., Tree], mesh: AbstractMesh, specs: Tree
+) -> Callable[..., Tree]:
+    def explicit_part(spec: PartitionSpec) -> PartitionSpec:
+        return _spec([[n for n in _names(axes) if n in mesh.explicit_axes] for axes in spec])
+
+    def wrapped(*arguments: Tree) -> Tree:
+        with jax.sharding.use_abstract_mesh(mesh):
+            results = jax.tree.map(explicit_part, specs)
+            return jax.sharding.auto_axes(function, out_sharding=results)(*arguments)
+
+    return wrapped
+
+
+def _tie(tree: Tree, likes: Sequence[jax.Array | None]) -> Tree:
+    """Asks the compiler to split each leaf as its like is split."""
+    leaves, structure = jax.tree.flatten(tree)
+    tied = [
+        shard_alike(leaf, like)[0] if _mesh(like) and leaf.ndim else leaf
+        for leaf, like in zip(leaves, likes, strict=True)
+    ]
+    return jax.tree.unflatten(structure, tied)
+
+
+def _owners(state: optax.OptState, params: Tree) -> list[int | None]:
+    """For each leaf of the state, the parameter whose shape it has and whose path ends its own."""
+    places = {
+        (path, leaf.shape): place
+        for place, (path, leaf) in enumerate(jax.tree.leaves_with_path(params))
+    }
+
+    def owner(path: tuple[Any, ...], leaf: jax.Array) -> int | None:
+        endings = ((path[start:], jax.typeof(leaf).shape) for start in range(len(path) + 1))
+        return next((places[ending] for ending in endings if ending in places), None)
+
+    return [owner(path, leaf) for path, leaf in jax.tree.leaves_with_path(state)]
+
+
+def _names(axes: str | MeshAxes | None) -> MeshAxes:
+    return (axes,) if isinstance(axes, str) else axes or ()
+
+
+def _spec(axes: Sequence[Sequence[str]]) -> PartitionSpec:
+    return PartitionSpec(*[tuple(names) or None for names in axes])
+
+
+def _split(shape: tuple[int, ...], sharding: jax.sharding.Sharding) -> _Split:
+    spec = sharding.spec if isinstance(sharding, NamedSharding) else ()
+    return _Split(shape, [*map(_names, spec), *[()] * (len(shape) - len(spec))])
+
+
+def _spread(shape: tuple[int, ...], params: Sequence[_Split], mesh: AbstractMesh) -> list[MeshAxes]:
+    """For a leaf that mirrors no one parameter, such as a stack of several or a covariance."""
+    split = [param for param in params if any(param.axes)]
+    for param in sorted(split, key=lambda param: -len(param.shape)):
+        if len(param.shape) > 1 and shape[-len(param.shape) :] == param.shape:
+            return [*[()] * (len(shape) - len(param.shape)), *param.axes]
+
+    axes: list[MeshAxes] = [()] * len(shape)
+    # In a model whose own tensors are tiny, so is the threshold.
+    if math.prod(shape) < min([_WORTH_SPLITTING, *(math.prod(p.shape) // 8 for p in split)]):
+        return axes
+    left = list(shape)
+    for name in dict.fromkeys(name for param in split for names in param.axes for name in names):
+        fitting = [axis for axis, length in enumerate(left) if length % mesh.shape[name] == 0]
+        if fitting:
+            longest = max(fitting, key=left.__getitem__)
+            axes[longest] += (name,)
+            left[longest] //= mesh.shape[name]
+    return axes

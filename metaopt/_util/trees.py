@@ -36,6 +36,18 @@ def cast_like(tree: Tree, template: Tree) -> Tree:
     return jax.tree.map(cast, tree, template)
 
 
+def unshared(tree: Tree, other: Tree) -> Tree:
+    """Copies each leaf that occurs twice, or in `other` too: jit cannot donate a buffer twice."""
+    seen = set(map(id, jax.tree.leaves(other)))
+
+    def own(leaf: Any) -> Any:
+        is_shared = id(leaf) in seen
+        seen.add(id(leaf))
+        return jnp.copy(leaf) if is_shared else leaf
+
+    return jax.tree.map(own, tree)
+
+
 def zeros(shapes: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 

@@ -4,9 +4,7 @@ from metaopt.baselines import schedules
 from metaopt.baselines.core import (
     SGD,
     SGDM,
-    SM3,
     AdaBelief,
-    Adafactor,
     AdaGrad,
     Adam,
     AdamW,
@@ -18,6 +16,7 @@ from metaopt.baselines.core import (
     RMSProp,
     Yogi,
 )
+from metaopt.baselines.factored import SM3, Adafactor
 from metaopt.baselines.from_optax import OptaxOptimizer
 from metaopt.baselines.groups import Groups
 from metaopt.baselines.kronecker import SOAP, Shampoo
@@ -27,12 +26,12 @@ from metaopt.baselines.modern import (
     AdEMAMix,
     HeavyBall,
     Lion,
-    Muon,
     NAdamW,
     Nesterov,
     Prodigy,
     ScheduleFreeAdamW,
 )
+from metaopt.baselines.muon import Muon
 from metaopt.baselines.registry import get, names, search_space
 from metaopt.baselines.wrappers import (
     EMA,

@@ -2,28 +2,29 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util import errors
+from metaopt._util import limits
+from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar, describe, settings
-from metaopt.baselines import schedules
+from metaopt.baselines import roles, schedules
 from metaopt.baselines.spaces import Space
 
-_CHECKS_BY_KIND: dict[Callable[[str, Any], None], str] = {
-    schedules.check_rate: "learning_rate",
-    errors.check_decay: "b1 b2 b3 beta1 beta2 decay momentum shampoo_beta",
-    errors.check_non_negative: "alpha clipping_threshold decay_offset decay_rate eps eps_root "
-    "epsilon epsilon_root initial_accumulator_value min_norm rho threshold trust_coefficient "
-    "weight_decay weight_decay_rate",
-    errors.check_count: "block_size min_dim_size_to_factor ns_steps update_every",
-    errors.check_flag: "factored multiply_by_parameter_scale nesterov",
+TINY = 1e-35
+"""Keeps a square root away from 0, where it has no derivative, and far below any usual epsilon."""
+
+_LARGEST_GRADIENT = 1e15
+_SECOND_MOMENTS = {
+    optax.ScaleByAdamState: "nu",
+    optax.ScaleByRmsState: "nu",
+    type(jax.eval_shape(optax.scale_by_rms(bias_correction=True).init, ())): "nu",
+    optax.contrib.ScaleByAdemamixState: "nu",
+    optax.contrib.ProdigyState: "exp_avg_sq",
 }
-_CHECKS = {name: check for check, names in _CHECKS_BY_KIND.items() for name in names.split()}
 _SHORT_NAMES = {
     "learning_rate": "lr",
     "momentum": "m",
@@ -36,10 +37,36 @@ _SHORT_NAMES = {
 }
 
 
-def check_setting(name: str, value: Any) -> None:
-    """Checks a hyperparameter by what its name means."""
-    if name in _CHECKS:
-        _CHECKS[name](name, value)
+def norm(x: jax.Array) -> jax.Array:
+    """The Euclidean norm, which neither overflows nor is 0, and has a derivative everywhere."""
+    unit = jax.lax.stop_gradient(jnp.maximum(jnp.max(jnp.abs(x)), 1.0))
+    return unit * jnp.sqrt(jnp.sum(jnp.abs(x / unit) ** 2) + TINY)
+
+
+def bounded(grad: jax.Array) -> jax.Array:
+    """Cuts finite entries down to where a sum of their squares still fits in float32."""
+    return jnp.where(jnp.isinf(grad), grad, jnp.clip(grad, -_LARGEST_GRADIENT, _LARGEST_GRADIENT))
+
+
+def with_positive_second_moments(
+    rule: optax.GradientTransformation,
+) -> optax.GradientTransformation:
+    """An entry with no gradient then gives no NaN: not at epsilon 0, and not in a meta-gradient."""
+    rule = optax.with_extra_args_support(rule)
+
+    def floor(node: Any) -> Any:
+        if not (name := _SECOND_MOMENTS.get(type(node))):
+            return node
+        floored = jax.tree.map(lambda moment: jnp.maximum(moment, TINY), getattr(node, name))
+        return node._replace(**{name: floored})
+
+    def update(
+        grads: Tree, state: optax.OptState, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, optax.OptState]:
+        state = jax.tree.map(floor, state, is_leaf=lambda node: type(node) in _SECOND_MOMENTS)
+        return rule.update(grads, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(rule.init, update)
 
 
 def conjugate() -> optax.GradientTransformation:
@@ -52,13 +79,9 @@ class Baseline(Optimizer):
     """A subclass is a dataclass of settings, any continuous one of which may be traced."""
 
     space: ClassVar[Space]
-    _special_checks: ClassVar[dict[str, Callable[[str, Any], None]]] = {}
-    _may_be_none: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        for name, value in settings(self).items():
-            if not (value is None and name in self._may_be_none):
-                self._special_checks.get(name, check_setting)(name, value)
+        limits.check_fields(self)
 
     @classmethod
     def scheduled(cls, learning_rate: Scalar, num_steps: Scalar) -> dict[str, Any]:
@@ -67,22 +90,27 @@ class Baseline(Optimizer):
 
     @property
     def name(self) -> str:
-        return describe(self, _SHORT_NAMES)
+        return describe(self, _SHORT_NAMES).removesuffix("_embeddingratefactorNone")
 
     @property
     def needs_num_steps(self) -> bool:  # type: ignore[override]
         return schedules.needs_num_steps(self._rate())
 
-    def _rate(self) -> Any:
+    def _rate(self) -> schedules.Rate:
         return settings(self)["learning_rate"]
 
     def _others(self, *omitted: str) -> dict[str, Any]:
         return {k: v for k, v in settings(self).items() if k not in ("learning_rate", *omitted)}
 
+    def _with_decay_mask(self, name: str, *omitted: str) -> dict[str, Any]:
+        """`_others`, where the option `name` spares the vectors if there is a layout."""
+        options = self._others(*omitted)
+        return options | {name: roles.decayed(self.layout, options.get(name))}
+
     @abc.abstractmethod
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         """The rule, for a rate as optax takes it."""
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        rule = self._rule(schedules.bind(self._rate(), num_steps))
+        rule = with_positive_second_moments(self._rule(schedules.bind(self._rate(), num_steps)))
         return optax.chain(conjugate(), rule) if self.accepts_complex else rule

@@ -8,17 +8,26 @@ from typing import Any
 
 import optax
 
+from metaopt._util import limits
 from metaopt._util.errors import MetaoptError, construct
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import schedules
-from metaopt.baselines.baseline import check_setting
+from metaopt.baselines.baseline import with_positive_second_moments
+from metaopt.baselines.modern import counting_from_zero
 
 _LEFT_OUT = ("schedule_free", "optimistic_adam")  # a wrapper, and a deprecated name
 _NEED_LOSS = ("polyak_sgd", "momo", "momo_adam")
 _UNSUPPORTED = {"dpsgd": "a gradient per example", "sophia": "Hessian-vector products"}
 # A line search would evaluate the loss many times a step, at no charge.
 _DEFAULTS: dict[str, dict[str, Any]] = {"lbfgs": {"linesearch": None}, "noisy_sgd": {"key": 0}}
+# optax declares no limits. These options mean the same in all of its optimizers that have them.
+_LIMITS = {
+    "learning_rate": schedules.Rate,
+    "nesterov": limits.Flag,
+    **dict.fromkeys(("b1", "b2", "b3", "beta1", "beta2", "decay", "momentum"), limits.Decay),
+    **dict.fromkeys(("alpha", "eps", "eps_root", "rho", "weight_decay"), limits.NonNegative),
+}
 
 
 class OptaxOptimizer(Optimizer):
@@ -37,6 +46,11 @@ class OptaxOptimizer(Optimizer):
         return self._transformation
 
 
+def refuse_unsupported(name: str) -> None:
+    if need := _UNSUPPORTED.get(name):
+        raise MetaoptError(f"optax's {name} needs {need}, which the loop lacks.")
+
+
 def factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
     """The optimizers of `optax` and `optax.contrib`."""
     return {
@@ -45,7 +59,7 @@ def factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
         for name, function in vars(module).items()
         if (inspect.isfunction(function) or isinstance(function, functools.partial))
         and (name in _NEED_LOSS or "learning_rate" in inspect.signature(function).parameters)
-        and name not in _LEFT_OUT
+        and name not in (*_LEFT_OUT, *_UNSUPPORTED)
         and not name.startswith(("scale_by", "_"))
     }
 
@@ -56,11 +70,9 @@ class NamedOptax(Optimizer):
     options: dict[str, Any]
 
     def __post_init__(self) -> None:
-        if need := _UNSUPPORTED.get(self.factory_name):
-            raise MetaoptError(f"optax's {self.factory_name} needs {need}, which the loop lacks.")
         for name, value in self.options.items():
             if value is not None:
-                check_setting(name, value)
+                limits.check(name, value, _LIMITS.get(name))
         self.needs_loss = self.factory_name in _NEED_LOSS
         self.needs_num_steps = schedules.needs_num_steps(self.options.get("learning_rate"))
         self.averages_params = self.factory_name.startswith("schedule_free")
@@ -80,7 +92,9 @@ class NamedOptax(Optimizer):
             rprop = construct("rprop", optax.rprop, options | {"learning_rate": 1.0})
             return optax.chain(rprop, optax.scale_by_schedule(rate))
         options = _DEFAULTS.get(self.factory_name, {}) | options
-        return construct(self.factory_name, factories()[self.factory_name], options)
+        rule = construct(self.factory_name, factories()[self.factory_name], options)
+        rule = with_positive_second_moments(rule)
+        return counting_from_zero(rule) if self.averages_params else rule
 
     def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
         if self.averages_params:

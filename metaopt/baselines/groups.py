@@ -1,15 +1,14 @@
 """An optimizer or a rate for each group of parameters, and freezing."""
 
 import dataclasses
-import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util import trees
+from metaopt._util import paths, trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar, as_optax, settings
@@ -17,6 +16,8 @@ from metaopt.baselines import schedules
 from metaopt.baselines.wrappers import Wrapper
 
 _FROZEN = -1
+_States = list[optax.OptState]
+"""One for each member, or None if it has no parameters."""
 
 
 @dataclasses.dataclass
@@ -28,13 +29,13 @@ class Groups(Wrapper):
     A path that contains one of `frozen` never changes, and nor does a group with rate 0.
     """
 
-    groups: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    groups: Mapping[str, Optimizer | schedules.Rate] = dataclasses.field(default_factory=dict)
     frozen: Sequence[str] | str = ()
 
     def _members(self) -> list[Optimizer]:
         return [self.optimizer, *(self._at_rate(*group) for group in self.groups.items())]
 
-    def _at_rate(self, pattern: str, rate: Any) -> Optimizer:
+    def _at_rate(self, pattern: str, rate: schedules.Rate) -> Optimizer:
         if isinstance(rate, Optimizer):
             return rate
         schedules.check_rate(f"the rate of the group {pattern!r}", rate)
@@ -55,33 +56,29 @@ class Groups(Wrapper):
 
     def _labels(self, params: Tree) -> list[int]:
         """For each leaf, its optimizer's place in `_members`."""
-        paths = list(trees.by_path(params))
         frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen
-        claims = [(text, _FROZEN, [text in path for path in paths]) for text in frozen]
+        claims = [(_FROZEN, _select(part, params, lambda a, b: a in b)) for part in frozen]
         for index, (pattern, choice) in enumerate(self.groups.items(), start=1):
             label = _FROZEN if _is_zero(settings(choice).get("learning_rate", choice)) else index
-            claims.append((pattern, label, [_matches(pattern, path) for path in paths]))
-        for pattern, _, matched in claims:
-            if not any(matched):
-                raise MetaoptError(
-                    f"The pattern {pattern!r} matches no parameter. Paths: {', '.join(paths[:20])}."
-                )
+            claims.append((label, _select(pattern, params)))
         return [
-            next((label for _, label, matched in claims if matched[leaf]), 0)
-            for leaf in range(len(paths))
+            next((label for label, selected in claims if selected[leaf]), 0)
+            for leaf in range(len(jax.tree.leaves(params)))
         ]
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         rules = [as_optax(member, num_steps, self.layout) for member in self._members()]
 
-        def init(params: Tree) -> Any:
+        def init(params: Tree) -> _States:
             labels = self._labels(params)
             return [
                 rule.init(_part(params, labels, label)) if label in labels else None
                 for label, rule in enumerate(rules)
             ]
 
-        def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        def update(
+            grad: Tree, state: _States, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, _States]:
             labels, state = self._labels(grad), list(state)
             # Adding minus zero changes no bit, not even of a weight that is minus zero.
             steps = jax.tree.map(lambda leaf: -jnp.zeros_like(leaf), grad)
@@ -97,7 +94,7 @@ class Groups(Wrapper):
 
         return optax.GradientTransformationExtraArgs(init, update)
 
-    def eval_params(self, rule_state: Any, params: Tree) -> Tree:
+    def eval_params(self, rule_state: _States, params: Tree) -> Tree:
         labels, members = self._labels(params), self._members()
         for label in sorted(set(labels) - {_FROZEN}):
             part = members[label].eval_params(rule_state[label], _part(params, labels, label))
@@ -105,13 +102,20 @@ class Groups(Wrapper):
         return params
 
 
-def _is_zero(rate: Any) -> bool:
+def _is_zero(rate: schedules.Rate) -> bool:
     return isinstance(rate, int | float) and rate == 0
 
 
-def _matches(pattern: str, path: str) -> bool:
-    globs = pattern, f"*/{pattern}", f"{pattern}/*", f"*/{pattern}/*"
-    return any(fnmatch.fnmatchcase(path, glob) for glob in globs)
+def _select(
+    pattern: str, params: Tree, matches: Callable[[str, str], bool] = paths.matches
+) -> list[bool]:
+    """Which leaves the pattern names. It may spell out the `/value` that a Flax box adds."""
+    known = paths.of(params)
+    if pattern.endswith("/value") and not any(matches(pattern, path) for path in known):
+        known = list(trees.by_path(params))
+    if not any(selected := [matches(pattern, path) for path in known]):
+        raise paths.no_match(pattern, paths.of(params))
+    return selected
 
 
 def _part(tree: Tree, labels: list[int], label: int) -> Tree:
@@ -132,5 +136,7 @@ def _merge(tree: Tree, part: Tree, labels: list[int], label: int) -> Tree:
     )
 
 
-def _restricted(grad_fn: Any, params: Tree, labels: list[int], label: int) -> Any:
+def _restricted(
+    grad_fn: Callable[[Tree], Tree], params: Tree, labels: list[int], label: int
+) -> Callable[[Tree], Tree]:
     return lambda part: _part(grad_fn(_merge(params, part, labels, label)), labels, label)

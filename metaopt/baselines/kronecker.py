@@ -1,13 +1,12 @@
 """Shampoo and SOAP, which precondition a matrix from both sides.
 
-A tensor of rank 2 or more is a matrix whose columns are its last axis, cut into blocks of at most
-`block_size` a side. Vectors take Adam.
+Each matrix of the layout is cut into blocks of at most `block_size` a side. Vectors take Adam.
 """
 
 import abc
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,57 +14,68 @@ import optax
 
 from metaopt._cpu.linalg import decompose
 from metaopt._util.control import only_when
+from metaopt._util.limits import Count, Decay, NonNegative
 from metaopt._util.trees import Tree
-from metaopt.base import Scalar
-from metaopt.baselines.baseline import Baseline
+from metaopt.baselines import roles
+from metaopt.baselines.baseline import TINY, Baseline, bounded, norm
+from metaopt.baselines.schedules import Rate
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, around
+from metaopt.layout import View, read
 
 _RELATIVE_DAMPING = 1e-6
-_TINY = 1e-30
 
 Sides = tuple[jax.Array, jax.Array]
 
 
 class _Block(NamedTuple):
+    """One block's state. A tensor's has a leading axis over its blocks."""
+
     momentum: jax.Array
     second_moment: jax.Array
+    """Adam's: of the gradient for Shampoo, of the rotated gradient for SOAP."""
     statistics: Sides
+    """L and R, the averages of G G' and G' G."""
     factors: Sides
     """Inverse roots for Shampoo, eigenvectors for SOAP."""
 
 
-def _grid(shape: tuple[int, ...], block_size: int) -> tuple[int, int, int, int]:
+class _State(NamedTuple):
+    steps_taken: jax.Array
+    blocks: list[_Block]
+    """For each tensor, in the order of the leaves."""
+
+
+def _grid(view: View, block_size: int) -> tuple[int, int, int, int]:
     """Blocks down, rows in a block, blocks across, columns in a block."""
-    rows, columns = math.prod(shape[:-1]), shape[-1]
-    down, across = -(-rows // block_size), -(-columns // block_size)
-    return down, -(-rows // down), across, -(-columns // across)
+    down, across = math.ceil(view.inputs / block_size), math.ceil(view.outputs / block_size)
+    return down, math.ceil(view.inputs / down), across, math.ceil(view.outputs / across)
 
 
-def _to_blocks(tensor: jax.Array, block_size: int) -> jax.Array:
-    down, rows, across, columns = _grid(tensor.shape, block_size)
-    matrix = tensor.reshape(-1, tensor.shape[-1])
-    padded = jnp.pad(
-        matrix, ((0, down * rows - len(matrix)), (0, across * columns - matrix.shape[1]))
-    )
-    return padded.reshape(down, rows, across, columns).swapaxes(1, 2).reshape(-1, rows, columns)
+def _to_blocks(tensor: jax.Array, view: View, block_size: int) -> jax.Array:
+    down, rows, across, columns = _grid(view, block_size)
+    padding = (0, 0), (0, down * rows - view.inputs), (0, across * columns - view.outputs)
+    padded = jnp.pad(view.to_matrices(tensor), padding)
+    return padded.reshape(-1, rows, across, columns).swapaxes(1, 2).reshape(-1, rows, columns)
 
 
-def _from_blocks(blocks: jax.Array, shape: tuple[int, ...], block_size: int) -> jax.Array:
-    down, rows, across, columns = _grid(shape, block_size)
-    padded = blocks.reshape(down, across, rows, columns).swapaxes(1, 2).reshape(down * rows, -1)
-    return padded[: math.prod(shape[:-1]), : shape[-1]].reshape(shape)
+def _from_blocks(blocks: jax.Array, view: View, block_size: int) -> jax.Array:
+    down, rows, across, columns = _grid(view, block_size)
+    padded = blocks.reshape(-1, across, rows, columns).swapaxes(1, 2)
+    padded = padded.reshape(view.stack, down * rows, across * columns)
+    return view.from_matrices(padded[:, : view.inputs, : view.outputs])
 
 
 @dataclass(frozen=True)
 class _Kronecker(Baseline):
-    learning_rate: Any
-    b1: Scalar = 0.9
-    b2: Scalar = 0.99
-    eps: Scalar = 1e-8
-    weight_decay: Scalar = 0.0
-    shampoo_beta: Scalar = 0.95
-    update_every: int = 10
-    block_size: int = 256
+    learning_rate: Rate
+    b1: Decay = 0.9
+    b2: Decay = 0.99
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    shampoo_beta: Decay = 0.95
+    update_every: Count = 10
+    block_size: Count = 256
+    embedding_rate_factor: NonNegative | None = None
 
     space = around(
         0.01, b1=MOMENTUM, b2=SECOND_MOMENT, shampoo_beta=MOMENTUM, weight_decay=WEIGHT_DECAY
@@ -80,54 +90,64 @@ class _Kronecker(Baseline):
         return optax.tree.update_moment(products, block.statistics, self.shampoo_beta, 1)
 
     def _adam(self, momentum: jax.Array, second_moment: jax.Array, count: jax.Array) -> jax.Array:
-        scale = jnp.sqrt(optax.tree.bias_correction(second_moment, self.b2, count)) + self.eps
+        scale = (
+            jnp.sqrt(optax.tree.bias_correction(second_moment, self.b2, count) + TINY) + self.eps
+        )
         return optax.tree.bias_correction(momentum, self.b1, count) / scale
 
     def _is_refresh(self, count: jax.Array) -> jax.Array:
         """Every step at first, while the statistics change fastest; then every `update_every`."""
         return (count <= self.update_every) | (count % self.update_every == 0)
 
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
-        def start(param: jax.Array) -> _Block:
-            blocks = _to_blocks(param, self.block_size)
+    def _guarded_step(
+        self, grad: jax.Array, block: _Block, count: jax.Array
+    ) -> tuple[jax.Array, _Block]:
+        step, block = self._step(bounded(grad), block, count)
+        # A row or column that has had no gradient would move by rounding errors, normalised.
+        rows, columns = (jnp.diagonal(side) != 0 for side in block.statistics)
+        return jnp.where(rows[:, None] & columns[None], step, 0), block
 
-            def squares() -> Any:
-                return tuple(jnp.zeros((len(blocks), n, n), param.dtype) for n in blocks.shape[1:])
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        def start(param: jax.Array, view: View) -> _Block:
+            down, rows, across, columns = _grid(view, self.block_size)
 
-            return _Block(jnp.zeros_like(blocks), jnp.zeros_like(blocks), squares(), squares())
+            def zeros(*shape: int) -> jax.Array:
+                return jnp.zeros((view.stack * down * across, *shape), param.dtype)
 
-        def init(params: Tree) -> Any:
-            return jnp.zeros((), jnp.int32), [start(leaf) for leaf in jax.tree.leaves(params)]
+            def sides() -> Sides:
+                return zeros(rows, rows), zeros(columns, columns)
 
-        def update(grads: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-            count = optax.safe_increment(state[0])
+            return _Block(zeros(rows, columns), zeros(rows, columns), sides(), sides())
+
+        def init(params: Tree) -> _State:
+            blocks = map(start, jax.tree.leaves(params), read(self.layout, params))
+            return _State(jnp.zeros((), jnp.int32), list(blocks))
+
+        def update(grads: Tree, state: _State, params: Tree = None) -> tuple[Tree, _State]:
+            count = optax.safe_increment(state.steps_taken)
             leaves, structure = jax.tree.flatten(grads)
             steps, blocks = [], []
-            for grad, block in zip(leaves, state[1], strict=True):
-                cut = _to_blocks(grad, self.block_size)
-                step, block = jax.vmap(self._step, (0, 0, None))(cut, block, count)
-                steps.append(_from_blocks(step, grad.shape, self.block_size))
-                blocks.append(block)
-            return jax.tree.unflatten(structure, steps), (count, blocks)
+            step_each = jax.jit(jax.vmap(self._guarded_step, (0, 0, None)))  # one trace a shape
+            for grad, view, old in zip(leaves, read(self.layout, grads), state.blocks, strict=True):
+                step, new = step_each(_to_blocks(grad, view, self.block_size), old, count)
+                steps.append(_from_blocks(step, view, self.block_size))
+                blocks.append(new)
+            return jax.tree.unflatten(structure, steps), _State(count, blocks)
 
-        rules = {
-            "matrix": optax.GradientTransformation(init, update),
-            "vector": optax.scale_by_adam(self.b1, self.b2, self.eps),
-        }
+        adam = optax.scale_by_adam(self.b1, self.b2, self.eps)
+        rules = {"matrix": optax.GradientTransformation(init, update), "vector": adam}
+        if self.embedding_rate_factor is not None:
+            rules["embedding"] = optax.chain(adam, optax.scale(self.embedding_rate_factor))
         return optax.chain(
-            optax.partition(rules, lambda tree: jax.tree.map(_kind, tree)),
-            optax.add_decayed_weights(self.weight_decay),
+            roles.partition(self.layout, rules, vector="vector", matrix="matrix"),
+            optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)),
             optax.scale_by_learning_rate(rate),
         )
 
 
-def _kind(leaf: jax.Array) -> str:
-    return "matrix" if leaf.ndim >= 2 else "vector"
-
-
 def _inverse_fourth_root(statistic: jax.Array) -> jax.Array:
     """Up to a factor, which grafting removes."""
-    values, vectors = decompose(jnp.linalg.eigh, statistic / (jnp.trace(statistic) + _TINY))
+    values, vectors = decompose(jnp.linalg.eigh, statistic / (jnp.trace(statistic) + TINY))
     damped = jnp.maximum(values, 0) + _RELATIVE_DAMPING
     return (vectors * damped[None] ** -0.25) @ vectors.T
 
@@ -149,8 +169,7 @@ class Shampoo(_Kronecker):
             block.factors,
         )
         direction = left @ momentum @ right
-        length = jnp.linalg.norm(self._adam(momentum, second_moment, count))
-        step = direction * (length / (jnp.linalg.norm(direction) + _TINY))
+        step = direction / norm(direction) * norm(self._adam(momentum, second_moment, count))
         return step, _Block(momentum, second_moment, statistics, (left, right))
 
 
@@ -169,12 +188,12 @@ class SOAP(_Kronecker):
         adam = self._adam(left.T @ momentum @ right, second_moment, jnp.maximum(count - 1, 1))
         statistics = self._statistics(grad, block)
 
-        def first_basis(_: Any) -> tuple[jax.Array, Any]:
+        def first_basis(_: object) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             return second_moment, tuple(
                 decompose(jnp.linalg.eigh, side)[1][:, ::-1] for side in statistics
             )
 
-        def iterate(_: Any) -> tuple[jax.Array, Any]:
+        def iterate(_: object) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             moment, bases = second_moment, []
             for axis, (statistic, basis) in enumerate(zip(statistics, block.factors, strict=True)):
                 product = statistic @ basis

@@ -1,95 +1,61 @@
 """Recent optimizers that optax provides, or that are a few lines on top of it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from metaopt._util import limits
+from metaopt._util.limits import Decay, NonNegative
 from metaopt._util.trees import Tree
 from metaopt.base import Scalar
-from metaopt.baselines import schedules
+from metaopt.baselines import roles, schedules
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.core import AdamW
+from metaopt.baselines.schedules import Rate
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, Range, around
 
-_ADAM_UPDATE_RMS = 0.2
 _ALGOPERF_SCHEDULE_SHARE = 0.75
-
-
-@dataclass(frozen=True)
-class Muon(Baseline):
-    """Orthogonalised Nesterov momentum (Jordan et al., 2024), sized like Adam's update.
-
-    Every tensor of rank 2 or more is a matrix whose columns are its last axis. Vectors take Adam.
-    """
-
-    learning_rate: Any
-    momentum: Scalar = 0.95
-    weight_decay: Scalar = 0.0
-    ns_steps: int = 5
-    b1: Scalar = 0.9
-    b2: Scalar = 0.999
-    eps: Scalar = 1e-8
-
-    space = around(0.02, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY)
-
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
-        def matrix_axes(leaf: jax.Array) -> Any:
-            last = leaf.ndim - 1
-            return (
-                optax.contrib.MuonDimensionNumbers(tuple(range(last)), last) if last > 0 else None
-            )
-
-        return optax.contrib.muon(
-            rate,
-            beta=self.momentum,
-            weight_decay=self.weight_decay,
-            ns_steps=self.ns_steps,
-            adam_b1=self.b1,
-            adam_b2=self.b2,
-            eps=self.eps,
-            muon_weight_dimension_numbers=lambda params: jax.tree.map(matrix_axes, params),
-            consistent_rms=_ADAM_UPDATE_RMS,
-        )
+_LEAST_WEIGHTING_RATE = 1e-9  # or a warm-up from 0 would start the average with 0 / 0
 
 
 @dataclass(frozen=True)
 class NAdamW(AdamW):
     """AdamW with Nesterov momentum (Dozat, 2016)."""
 
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
-        return optax.nadamw(rate, **self._others())
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        return optax.nadamw(rate, **self._with_decay_mask("mask"))
 
 
 @dataclass(frozen=True)
 class Lion(Baseline):
     """p <- p - lr sign(b1 m + (1 - b1) g) (Chen et al., 2023)."""
 
-    learning_rate: Any
-    b1: Scalar = 0.9
-    b2: Scalar = 0.99
-    weight_decay: Scalar = 1e-3
-    mask: Any = None
+    learning_rate: Rate
+    b1: Decay = 0.9
+    b2: Decay = 0.99
+    weight_decay: NonNegative = 1e-3
+    mask: roles.Mask = None
 
     space = around(0.003, b1=MOMENTUM, b2=SECOND_MOMENT, weight_decay=Range(1e-3, 1.0))
 
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
-        return optax.lion(rate, **self._others())
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        return optax.lion(rate, **self._with_decay_mask("mask"))
 
 
 @dataclass(frozen=True)
 class AdEMAMix(Baseline):
     """Adam with alpha times a second, slow momentum added (Pagliardini et al., 2024)."""
 
-    learning_rate: Any
-    b1: Scalar = 0.9
-    b2: Scalar = 0.999
-    b3: Scalar = 0.9999
-    alpha: Scalar = 5.0
-    eps: Scalar = 1e-8
-    weight_decay: Scalar = 0.0
+    learning_rate: Rate
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    b3: Decay = 0.9999
+    alpha: NonNegative = 5.0
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
 
     space = around(
         0.01,
@@ -99,19 +65,28 @@ class AdEMAMix(Baseline):
         alpha=Range(1.0, 10.0),
     )
 
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
-        return optax.contrib.ademamix(rate, **self._others())
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        return optax.contrib.ademamix(rate, **self._with_decay_mask("mask"))
+
+
+def counting_from_zero(schedule_free: optax.GradientTransformation) -> optax.GradientTransformation:
+    """optax counts from 1, and so weights each step in the average by the next step's rate."""
+
+    def init(params: Tree) -> optax.contrib.ScheduleFreeState:
+        return schedule_free.init(params)._replace(step_count=jnp.zeros((), jnp.int32))
+
+    return schedule_free._replace(init=init)
 
 
 @dataclass(frozen=True)
 class ScheduleFreeAdamW(Baseline):
     """Averaging in place of a decay (Defazio et al., 2024). Evaluate at `get_eval_params`."""
 
-    learning_rate: Any = 0.0025
-    b1: Scalar = 0.9
-    b2: Scalar = 0.999
-    eps: Scalar = 1e-8
-    weight_decay: Scalar = 0.0
+    learning_rate: Rate = 0.0025
+    b1: Annotated[Decay, limits.number("above 0", lambda b1: b1 > 0)] = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
 
     averages_params = True
     space = around(0.03, b1=MOMENTUM, b2=SECOND_MOMENT, weight_decay=WEIGHT_DECAY)
@@ -120,8 +95,17 @@ class ScheduleFreeAdamW(Baseline):
     def scheduled(cls, learning_rate: Scalar, num_steps: Scalar) -> dict[str, Any]:
         return {"learning_rate": schedules.Constant(learning_rate, warmup_fraction=0.05)}
 
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
-        return optax.contrib.schedule_free_adamw(rate, **self._others())
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        adamw = optax.chain(
+            optax.scale_by_rms(self.b2, self.eps, eps_in_sqrt=False, bias_correction=True),
+            optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)),
+            optax.scale_by_learning_rate(rate),
+        )
+
+        def weighting_rate(step: jax.Array) -> jax.Array:
+            return jnp.maximum(rate(step) if callable(rate) else rate, _LEAST_WEIGHTING_RATE)
+
+        return counting_from_zero(optax.contrib.schedule_free(adamw, weighting_rate, self.b1))
 
     def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
         return optax.contrib.schedule_free_eval_params(rule_state, params)
@@ -131,47 +115,56 @@ class ScheduleFreeAdamW(Baseline):
 class Prodigy(Baseline):
     """Adam that estimates its own rate, which lr multiplies (Mishchenko and Defazio, 2024)."""
 
-    learning_rate: Any = 1.0
-    b1: Scalar = 0.9
-    b2: Scalar = 0.999
-    eps: Scalar = 1e-8
-    weight_decay: Scalar = 0.0
+    learning_rate: Rate = 1.0
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
 
     space = around(1.0, b1=MOMENTUM, b2=SECOND_MOMENT, weight_decay=WEIGHT_DECAY)
 
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
-        prodigy = optax.contrib.prodigy(rate, (self.b1, self.b2), **self._others("b1", "b2"))
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        options = self._with_decay_mask("weight_decay_mask", "b1", "b2")
+        prodigy = optax.contrib.prodigy(rate, (self.b1, self.b2), **options)
 
-        def update(grad: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-            steps, new = prodigy.update(grad, state, params)
+        def update(
+            grad: Tree, state: optax.contrib.ProdigyState, params: Tree = None
+        ) -> tuple[Tree, optax.contrib.ProdigyState]:
             # optax's estimate is 0 / 0 until a step has both a gradient and a rate above zero.
-            is_idle = optax.tree.norm(new.grad_sum, ord=1) == 0
-            new = new._replace(estim_lr=jnp.where(is_idle, state.estim_lr, new.estim_lr))
-            return jax.tree.map(lambda step: jnp.where(is_idle, 0, step), steps), new
+            # Until then it divides by a stand-in, so that no NaN reaches a meta-gradient either.
+            is_idle = optax.tree.norm(prodigy.update(grad, state, params)[1].grad_sum, ord=1) == 0
 
-        # The state keeps the first parameters, and must not share their buffers under donation.
-        return optax.GradientTransformation(
-            lambda p: prodigy.init(jax.tree.map(jnp.copy, p)), update
-        )
+            def if_idle(value: float, tree: Tree) -> Tree:
+                return jax.tree.map(lambda leaf: jnp.where(is_idle, value, leaf), tree)
+
+            stand_in = state._replace(grad_sum=if_idle(1.0, state.grad_sum))
+            steps, new = prodigy.update(grad, stand_in, params)
+            estimate = jnp.where(is_idle, state.estim_lr, new.estim_lr)
+            new = new._replace(grad_sum=if_idle(0.0, new.grad_sum), estim_lr=estimate)
+            return if_idle(0.0, steps), new
+
+        return optax.GradientTransformation(prodigy.init, update)
 
 
 @dataclass(frozen=True)
 class SAM(AdamW):
     """AdamW on the gradient at p + rho g / |g| (Foret et al., 2021): two gradients a step."""
 
-    rho: Scalar = 0.05
+    rho: NonNegative = 0.05
 
     accepts_complex = False
     gradients_per_step = 2
     space = AdamW.space | {"rho": Range(0.005, 0.2)}
 
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         def uphill(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
             length = self.rho * jax.lax.rsqrt(optax.tree.norm(grad, squared=True) + 1e-24)
             return extra["grad_fn"](optax.tree.add_scale(params, length, grad)), state
 
         second_gradient = optax.GradientTransformationExtraArgs(optax.identity().init, uphill)
-        return optax.chain(second_gradient, optax.adamw(rate, **self._others("rho")))
+        return optax.chain(
+            second_gradient, optax.adamw(rate, **self._with_decay_mask("mask", "rho"))
+        )
 
 
 @dataclass(frozen=True)
@@ -182,12 +175,12 @@ class HeavyBall(Baseline):
     then decays linearly, over the first three quarters of `num_steps`.
     """
 
-    learning_rate: Any
-    momentum: Scalar = 0.9
-    weight_decay: Scalar = 0.0
-    warmup_steps: Scalar | None = None
-    end_factor: Scalar = 0.01
-    decay_steps_factor: Scalar = 1.0
+    learning_rate: Rate
+    momentum: Decay = 0.9
+    weight_decay: NonNegative = 0.0
+    warmup_steps: NonNegative | None = None
+    end_factor: NonNegative = 0.01
+    decay_steps_factor: NonNegative = 1.0
 
     space = around(0.1, momentum=MOMENTUM, weight_decay=Range(1e-7, 1e-3))
     _nesterov = False
@@ -200,15 +193,17 @@ class HeavyBall(Baseline):
     def scheduled(cls, learning_rate: Scalar, num_steps: Scalar) -> dict[str, Any]:
         return {"learning_rate": learning_rate}
 
-    def _rate(self) -> Any:
+    def _rate(self) -> Rate:
         if callable(self.learning_rate):
             return self.learning_rate
         shape = self.warmup_steps, self.end_factor, self.decay_steps_factor
         return schedules.WarmupLinear(self.learning_rate, *shape)
 
-    def _rule(self, rate: Any) -> optax.GradientTransformation:
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         sgd = optax.sgd(rate, self.momentum, self._nesterov)
-        return optax.chain(optax.add_decayed_weights(self.weight_decay), sgd)
+        return optax.chain(
+            optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)), sgd
+        )
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         if num_steps is not None and not callable(self.learning_rate):

@@ -5,7 +5,17 @@ from typing import Any
 
 from metaopt._util.errors import MetaoptError, check_flag, construct, lookup, unknown
 from metaopt.base import Optimizer, Scalar
-from metaopt.baselines import core, from_optax, kronecker, modern, schedules, spaces, wrappers
+from metaopt.baselines import (
+    core,
+    factored,
+    from_optax,
+    kronecker,
+    modern,
+    muon,
+    schedules,
+    spaces,
+    wrappers,
+)
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.groups import Groups
 
@@ -21,11 +31,11 @@ REGISTRY: dict[str, type[Baseline]] = {
     "lars": core.Lars,
     "lamb": core.Lamb,
     "radam": core.RAdam,
-    "sm3": core.SM3,
+    "sm3": factored.SM3,
     "yogi": core.Yogi,
-    "adafactor": core.Adafactor,
+    "adafactor": factored.Adafactor,
     "adagrad": core.AdaGrad,
-    "muon": modern.Muon,
+    "muon": muon.Muon,
     "shampoo": kronecker.Shampoo,
     "soap": kronecker.SOAP,
     "nadamw": modern.NAdamW,
@@ -66,6 +76,7 @@ def names() -> list[str]:
 
 
 def all_names() -> list[str]:
+    """Every name that `get` builds."""
     return list(dict.fromkeys([*REGISTRY, *from_optax.factories()]))
 
 
@@ -76,6 +87,7 @@ def get(name: str, /, **options: Any) -> Optimizer:
     `graft` (the optimizer that sets the step's size) and the keys of `WRAPPER_OPTIONS`.
     """
     name = str(name).strip().lower()
+    from_optax.refuse_unsupported(name)
     if name not in all_names():
         raise unknown("optimizer", name, all_names())
     options, wrapping = split_wrapper_options(options)

@@ -8,13 +8,15 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 
-from metaopt._util.errors import MetaoptError, check_fraction, check_non_negative, check_positive
-from metaopt.base import Scalar, describe, settings
+from metaopt._util import limits
+from metaopt._util.errors import MetaoptError, check_non_negative
+from metaopt._util.limits import Fraction, NonNegative, Positive
+from metaopt.base import Scalar, describe
 
 __all__ = [
     "Constant",
@@ -27,19 +29,20 @@ __all__ = [
     "WarmupLinear",
 ]
 
-_CHECKS = {
-    "warmup_fraction": check_fraction,
-    "period": check_positive,
-    "steps_per_epoch": check_positive,
-}
+
+def check_rate(name: str, rate: Any) -> None:
+    if not callable(rate):
+        check_non_negative(name, rate)
+
+
+Rate = Annotated[Any, check_rate]
+"""A number that is 0 or more, a `Schedule`, or a function of the step."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule(abc.ABC):
     def __post_init__(self) -> None:
-        for name, value in settings(self).items():
-            if not (name == "warmup_steps" and value is None):
-                _CHECKS.get(name, check_non_negative)(name, value)
+        limits.check_fields(self)
 
     @property
     def name(self) -> str:
@@ -60,8 +63,8 @@ def _progress(step: Scalar, length: Scalar) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Constant(Schedule):
-    learning_rate: Scalar = 1e-3
-    warmup_fraction: Scalar = 0.0
+    learning_rate: NonNegative = 1e-3
+    warmup_fraction: Fraction = 0.0
 
     @property
     def needs_num_steps(self) -> bool:
@@ -74,9 +77,9 @@ class Constant(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class Linear(Schedule):
-    learning_rate: Scalar = 1e-3
-    final_rate: Scalar = 1e-6
-    warmup_fraction: Scalar = 0.0
+    learning_rate: NonNegative = 1e-3
+    final_rate: NonNegative = 1e-6
+    warmup_fraction: Fraction = 0.0
 
     def _between(self, progress: jax.Array) -> jax.Array:
         return self.learning_rate * (1 - progress) + self.final_rate * progress
@@ -96,11 +99,11 @@ class Exponential(Linear):
 class _WarmupDecay(Schedule):
     """From 0 to the rate over `warmup_steps` (else `warmup_fraction` of the run), then down."""
 
-    learning_rate: Scalar = 1e-3
-    warmup_steps: Scalar | None = None
-    end_factor: Scalar = 0.0
-    decay_steps_factor: Scalar = 1.0
-    warmup_fraction: Scalar = 0.05
+    learning_rate: NonNegative = 1e-3
+    warmup_steps: NonNegative | None = None
+    end_factor: NonNegative = 0.0
+    decay_steps_factor: NonNegative = 1.0
+    warmup_fraction: Fraction = 0.05
 
     @abc.abstractmethod
     def _remaining(self, progress: jax.Array) -> jax.Array:
@@ -163,10 +166,10 @@ class PiecewiseLinear(Schedule):
 class CyclicCosine(Schedule):
     """Restarts every `period` epochs, each time lower by `decay_factor`."""
 
-    learning_rate: Scalar
-    period: Scalar
-    steps_per_epoch: Scalar = 1
-    decay_factor: Scalar = 0.9
+    learning_rate: NonNegative
+    period: Positive
+    steps_per_epoch: Positive = 1
+    decay_factor: NonNegative = 0.9
 
     @property
     def needs_num_steps(self) -> bool:
@@ -190,17 +193,12 @@ REGISTRY: dict[str, type[Schedule]] = {
 }
 
 
-def bind(rate: Any, num_steps: Scalar | None) -> Any:
+def bind(rate: Rate, num_steps: Scalar | None) -> Any:
     """What optax takes as a rate: a number, or a function of the step alone."""
     if isinstance(rate, Schedule):
         return lambda step: jnp.float32(rate(step, num_steps))
     return rate
 
 
-def needs_num_steps(rate: Any) -> bool:
+def needs_num_steps(rate: Rate) -> bool:
     return isinstance(rate, Schedule) and rate.needs_num_steps
-
-
-def check_rate(name: str, rate: Any) -> None:
-    if not callable(rate):
-        check_non_negative(name, rate)

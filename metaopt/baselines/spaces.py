@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from metaopt.base import Scalar
 
+_LOG_OF_RESOLUTION = -16.0  # of float32, just below 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Range:
@@ -21,8 +23,8 @@ class Range:
         return math.log(1 - value if self.is_decay else value)
 
     def from_log(self, log: Scalar) -> jax.Array:
-        # The cap keeps a learned decay from turning negative.
-        return -jnp.expm1(jnp.minimum(log, 0.0)) if self.is_decay else jnp.exp(log)
+        # The bounds keep a learned decay from turning negative, and from rounding to 1.
+        return -jnp.expm1(jnp.clip(log, _LOG_OF_RESOLUTION, 0.0)) if self.is_decay else jnp.exp(log)
 
     def at(self, unit: float) -> float:
         """The value that lies `unit` of the way through the range."""

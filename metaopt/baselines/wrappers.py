@@ -1,16 +1,35 @@
 """Wrappers, each of which takes any `base.Optimizer`, learned ones too."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util.errors import MetaoptError, check_count, check_decay, check_positive
+from metaopt._util import limits, trees
+from metaopt._util.errors import MetaoptError
+from metaopt._util.limits import Count, Decay, Positive
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar, as_optax, describe
-from metaopt.baselines import schedules
+from metaopt.baselines import roles, schedules
+from metaopt.baselines.baseline import norm
+from metaopt.baselines.schedules import Rate
+
+_Inner = tuple[optax.OptState, ...]
+"""The states of a wrapper's members, where it has none of its own."""
+
+
+class _AccumulateState(NamedTuple):
+    window: optax.MultiStepsState
+    """The mean gradient since the last update, the counts, and the inner state."""
+    mean_loss: jax.Array
+
+
+class _EMAState(NamedTuple):
+    inner: optax.OptState
+    average: Tree
 
 
 @dataclass
@@ -28,30 +47,35 @@ class Wrapper(Optimizer):
             setattr(self, need, any(getattr(member, need) for member in members))
         self.accepts_complex = all(member.accepts_complex for member in members)
         self.gradients_per_step = 1 + sum(member.gradients_per_step - 1 for member in members)
-        self._check()
+        limits.check_fields(self)
+        self._adjust()
 
     def _members(self) -> list[Optimizer]:
         return [self.optimizer]
 
-    def _check(self) -> None:
-        """Checks the wrapper's own settings."""
+    def _adjust(self) -> None:
+        """Where the wrapper's needs differ from those of its members."""
 
     @property
     def name(self) -> str:
         return describe(self, {"optimizer": ""})
 
-    def eval_params(self, rule_state: Any, params: Tree) -> Tree:
+    def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
         return self.optimizer.eval_params(rule_state[0], params)
 
-    def _around(self, num_steps: Scalar | None, before: Any = None, after: Any = None) -> Any:
-        """The inner rule, between stateless changes to its gradient and to its update."""
+    def _on_changed_gradient(
+        self, num_steps: Scalar | None, change: Callable[[Tree], Tree]
+    ) -> optax.GradientTransformationExtraArgs:
+        """The inner rule, which sees every gradient through `change`."""
         inner = as_optax(self.optimizer, num_steps, self.layout)
 
-        def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-            if before and (grad_fn := extra.get("grad_fn")):
-                extra["grad_fn"] = lambda point: before(grad_fn(point))
-            steps, state = inner.update(before(grad) if before else grad, state[0], params, **extra)
-            return after(steps) if after else steps, (state,)
+        def update(
+            grad: Tree, state: _Inner, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, _Inner]:
+            if grad_fn := extra.get("grad_fn"):
+                extra["grad_fn"] = lambda point: change(grad_fn(point))
+            steps, inner_state = inner.update(change(grad), state[0], params, **extra)
+            return steps, (inner_state,)
 
         return optax.GradientTransformationExtraArgs(lambda params: (inner.init(params),), update)
 
@@ -60,28 +84,29 @@ class Wrapper(Optimizer):
 class ClipByValue(Wrapper):
     """Clips each entry of the gradient to [-limit, limit]."""
 
-    limit: Scalar = 1.0
+    limit: Positive = 1.0
 
-    def _check(self) -> None:
-        check_positive("limit", self.limit)
+    def _adjust(self) -> None:
         self.accepts_complex = False
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        return self._around(num_steps, lambda grad: optax.tree.clip(grad, -self.limit, self.limit))
+        return self._on_changed_gradient(
+            num_steps, lambda grad: optax.tree.clip(grad, -self.limit, self.limit)
+        )
 
 
 @dataclass
 class ClipByGlobalNorm(Wrapper):
     """Shrinks a gradient that is longer than `limit`."""
 
-    limit: Scalar = 1.0
-
-    def _check(self) -> None:
-        check_positive("limit", self.limit)
+    limit: Positive = 1.0
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        clip = optax.clip_by_global_norm(self.limit)
-        return self._around(num_steps, lambda grad: clip.update(grad, optax.EmptyState())[0])
+        def clip(grad: Tree) -> Tree:
+            length = norm(jnp.array([0.0, *map(norm, jax.tree.leaves(grad))]))
+            return optax.tree.scale(self.limit / jnp.maximum(length, self.limit), grad)
+
+        return self._on_changed_gradient(num_steps, clip)
 
 
 @dataclass
@@ -90,26 +115,41 @@ class ZeroNans(Wrapper):
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         def zero(tree: Tree) -> Tree:
-            return jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0, leaf), tree)
+            return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), tree)
 
-        return self._around(num_steps, zero, zero)
+        inner = self._on_changed_gradient(num_steps, zero)
+
+        def update(
+            grad: Tree, state: _Inner, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, _Inner]:
+            steps, new_state = inner.update(grad, state, params, **extra)
+            # A NaN loss or an overflow would stay in the state, and zero every later step.
+            pairs = zip(jax.tree.leaves(state), jax.tree.leaves(new_state), strict=True)
+            spoiled = [
+                jnp.any(jnp.isfinite(old) & ~jnp.isfinite(new))
+                for old, new in pairs
+                if jnp.issubdtype(old.dtype, jnp.inexact)
+            ]
+            skipped = optax.tree.zeros_like(steps), state
+            return trees.select(jnp.any(jnp.array(spoiled)), skipped, (zero(steps), new_state))
+
+        return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 @dataclass
 class WeightDecay(Wrapper):
     """Also takes `rate` times the weights off at each step. The rate may be a schedule."""
 
-    rate: Any
-    mask: Any = None
+    rate: Rate
+    mask: roles.Mask = None
 
-    def _check(self) -> None:
-        schedules.check_rate("rate", self.rate)
+    def _adjust(self) -> None:
         self.needs_num_steps |= schedules.needs_num_steps(self.rate)
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         rate = schedules.bind(self.rate, num_steps)
         negative = (lambda step: -rate(step)) if callable(rate) else -rate
-        decay = optax.add_decayed_weights(negative, self.mask)
+        decay = optax.add_decayed_weights(negative, roles.decayed(self.layout, self.mask))
         return optax.chain(as_optax(self.optimizer, num_steps, self.layout), decay)
 
 
@@ -120,32 +160,50 @@ class Accumulate(Wrapper):
     `num_steps` counts calls, and the inner optimizer's horizon counts real updates.
     """
 
-    steps: int
+    steps: Count
 
-    def _check(self) -> None:
-        check_count("steps", self.steps)
+    def _adjust(self) -> None:
         if self.gradients_per_step > 1:
             raise MetaoptError("Accumulate cannot wrap an optimizer that takes a second gradient.")
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         updates = None if num_steps is None else jnp.maximum(num_steps // self.steps, 1)
-        multi = optax.MultiSteps(as_optax(self.optimizer, updates, self.layout), self.steps)
+        inner = as_optax(self.optimizer, updates, self.layout)
 
-        def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-            multi_state, mean_loss = state
+        def init(params: Tree) -> _AccumulateState:
+            counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+            window = optax.MultiStepsState(
+                *counts, inner.init(params), optax.tree.zeros_like(params)
+            )
+            return _AccumulateState(window, jnp.zeros((), jnp.float32))
+
+        def update(
+            grad: Tree, state: _AccumulateState, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, _AccumulateState]:
+            window, mean_loss = state
+            seen, is_last = window.mini_step, window.mini_step == self.steps - 1
+
+            def running_mean(mean: jax.Array, new: jax.Array) -> jax.Array:
+                # Selected away, since zero times the last window's NaN would still be NaN.
+                mean = jnp.where(seen == 0, 0, mean)
+                return mean + (new - mean) / (seen + 1)
+
+            mean_grad = jax.tree.map(running_mean, window.acc_grads, grad)
             if extra.get("value") is not None:
-                seen = multi_state.mini_step
-                total = jnp.where(seen == 0, 0, seen * mean_loss) + extra["value"]
-                extra["value"] = mean_loss = total / (seen + 1)
-            steps, multi_state = multi.update(grad, multi_state, params, **extra)
-            return steps, (multi_state, mean_loss)
+                extra["value"] = mean_loss = running_mean(mean_loss, extra["value"])
+            steps, inner_state = trees.select(
+                is_last,
+                inner.update(mean_grad, window.inner_opt_state, params, **extra),
+                (optax.tree.zeros_like(grad), window.inner_opt_state),
+            )
+            counts = (seen + 1) % self.steps, window.gradient_step + is_last
+            window = optax.MultiStepsState(*counts, inner_state, mean_grad)
+            return steps, _AccumulateState(window, mean_loss)
 
-        return optax.GradientTransformationExtraArgs(
-            lambda params: (multi.init(params), jnp.zeros((), jnp.float32)), update
-        )
+        return optax.GradientTransformationExtraArgs(init, update)
 
-    def eval_params(self, rule_state: Any, params: Tree) -> Tree:
-        return self.optimizer.eval_params(rule_state[0].inner_opt_state, params)
+    def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
+        return self.optimizer.eval_params(rule_state.window.inner_opt_state, params)
 
 
 @dataclass
@@ -161,10 +219,11 @@ class Graft(Wrapper):
         rules = [as_optax(member, num_steps, self.layout) for member in self._members()]
 
         def graft(direction: jax.Array, sized: jax.Array) -> jax.Array:
-            length, wanted = (optax.safe_norm(step.ravel(), 1e-30) for step in (direction, sized))
-            return direction / length * wanted
+            return direction / norm(direction) * norm(sized)
 
-        def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        def update(
+            grad: Tree, state: _Inner, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, _Inner]:
             results = [
                 r.update(grad, s, params, **extra) for r, s in zip(rules, state, strict=True)
             ]
@@ -180,24 +239,27 @@ class Graft(Wrapper):
 class EMA(Wrapper):
     """Keeps x <- x + (1 - decay)(p - x), from the first weights on, for `get_eval_params`."""
 
-    decay: Scalar = 0.999
+    decay: Decay = 0.999
 
-    def _check(self) -> None:
-        check_decay("decay", self.decay)
+    def _adjust(self) -> None:
         self.averages_params = True
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         inner = as_optax(self.optimizer, num_steps, self.layout)
 
-        def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-            steps, inner_state = inner.update(grad, state[0], params, **extra)
+        def update(
+            grad: Tree, state: _EMAState, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, _EMAState]:
+            steps, inner_state = inner.update(grad, state.inner, params, **extra)
             latest = self.optimizer.eval_params(inner_state, optax.apply_updates(params, steps))
-            average = jax.tree.map(lambda x, p: x + (1 - self.decay) * (p - x), state[1], latest)
-            return steps, (inner_state, average)
+            average = jax.tree.map(
+                lambda x, p: x + (1 - self.decay) * (p - x), state.average, latest
+            )
+            return steps, _EMAState(inner_state, average)
 
         return optax.GradientTransformationExtraArgs(
-            lambda params: (inner.init(params), jax.tree.map(jnp.copy, params)), update
+            lambda params: _EMAState(inner.init(params), params), update
         )
 
-    def eval_params(self, rule_state: Any, params: Tree) -> Tree:
-        return rule_state[1]
+    def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
+        return rule_state.average

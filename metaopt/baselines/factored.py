@@ -1,0 +1,131 @@
+"""Adafactor and SM3, which keep second moments for rows and columns instead of entries.
+
+They take optax's steps, with optax's states, but stay finite and differentiable where a gradient is
+zero or huge.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import DTypeLike
+
+from metaopt._util.limits import Count, Decay, Flag, Fraction, NonNegative, Positive
+from metaopt._util.trees import Tree
+from metaopt.baselines import roles
+from metaopt.baselines.baseline import TINY, Baseline, bounded, norm
+from metaopt.baselines.schedules import Rate
+from metaopt.baselines.spaces import MOMENTUM, Range, around
+
+_SM3_EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class SM3(Baseline):
+    """SM3."""
+
+    learning_rate: Rate
+    momentum: Decay = 0.9
+    b2: Fraction = 1.0
+
+    space = around(0.1, momentum=MOMENTUM)
+
+    def _normalise(
+        self, g: jax.Array, slices: list[jax.Array]
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        shape, g = g.shape, jnp.atleast_1d(g)
+        others = [tuple(set(range(g.ndim)) - {axis}) for axis in range(g.ndim)]
+        least = functools.reduce(jnp.minimum, map(jnp.expand_dims, slices, others))
+        v = self.b2 * least + jnp.where(self.b2 == 1, 1, 1 - self.b2) * g**2
+        direction = g * jax.lax.rsqrt(v + _SM3_EPSILON)
+        return direction.reshape(shape), [v.max(axes) for axes in others]
+
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        def init(params: Tree) -> optax.ScaleBySM3State:
+            return optax.scale_by_sm3().init(jax.tree.map(jnp.atleast_1d, params))
+
+        def update(
+            grads: Tree, state: optax.ScaleBySM3State, params: Tree = None
+        ) -> tuple[Tree, optax.ScaleBySM3State]:
+            results = jax.tree.map(self._normalise, grads, state.mu)
+            directions, slices = (_column(results, grads, n) for n in range(2))
+            momentum = optax.tree.update_moment(directions, state.nu, self.momentum, 1)
+            steps = jax.tree.map(lambda m, g: m.reshape(g.shape), momentum, grads)
+            return steps, optax.ScaleBySM3State(mu=slices, nu=momentum)
+
+        sm3 = optax.GradientTransformation(init, update)
+        return optax.chain(sm3, optax.scale_by_learning_rate(rate))
+
+
+@dataclass(frozen=True)
+class Adafactor(Baseline):
+    """Adafactor."""
+
+    learning_rate: Rate
+    min_dim_size_to_factor: Count = 128
+    decay_rate: NonNegative = 0.8
+    decay_offset: NonNegative = 0
+    multiply_by_parameter_scale: Flag = True
+    clipping_threshold: Positive | None = 1.0
+    momentum: Decay | None = None
+    dtype_momentum: DTypeLike = jnp.float32
+    weight_decay_rate: NonNegative | None = None
+    eps: NonNegative = 1e-30
+    factored: Flag = True
+    weight_decay_mask: roles.Mask = None
+
+    space = around(0.03, decay_rate=Range(0.5, 1.0))
+
+    def _normalise(
+        self, decay: jax.Array, g: jax.Array, v_row: jax.Array, v_col: jax.Array, v: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        g = bounded(g)
+        square = g**2 + jnp.maximum(self.eps, TINY)
+        if self.factored and g.ndim > 1 and sorted(g.shape)[-2] >= self.min_dim_size_to_factor:
+            row, column = np.argsort(g.shape)[-2:].tolist()
+            v_row = decay * v_row + (1 - decay) * square.mean(column)
+            v_col = decay * v_col + (1 - decay) * square.mean(row)
+            rows, columns = jnp.expand_dims(v_row, column), jnp.expand_dims(v_col, row)
+            u = g / jnp.sqrt(rows) * jnp.sqrt(rows.mean(row, keepdims=True)) / jnp.sqrt(columns)
+        else:
+            v = decay * v + (1 - decay) * square
+            u = g / jnp.sqrt(v)
+        if self.clipping_threshold is not None:
+            u /= jnp.maximum(1, norm(u) / math.sqrt(u.size) / self.clipping_threshold)
+        return u, v_row, v_col, v
+
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        def update(
+            grads: Tree, state: optax.FactoredState, params: Tree = None
+        ) -> tuple[Tree, optax.FactoredState]:
+            count = optax.safe_increment(state.count)
+            decay = 1 - jnp.float32(jnp.maximum(count - self.decay_offset, 1)) ** -self.decay_rate
+            normalise = functools.partial(self._normalise, decay)
+            results = jax.tree.map(normalise, grads, state.v_row, state.v_col, state.v)
+            directions, *moments = (_column(results, grads, n) for n in range(4))
+            return directions, optax.FactoredState(count, *moments)
+
+        factors = optax.scale_by_factored_rms(
+            self.factored, min_dim_size_to_factor=self.min_dim_size_to_factor
+        )
+        chain = [optax.GradientTransformation(factors.init, update)]
+        if self.clipping_threshold is not None:
+            chain.append(optax.identity())  # where optax's state has its clipping
+        chain.append(optax.scale_by_learning_rate(rate, flip_sign=False))
+        if self.multiply_by_parameter_scale:
+            chain.append(optax.scale_by_param_block_rms())
+        if self.momentum is not None:
+            chain.append(optax.ema(self.momentum, False, self.dtype_momentum))
+        if self.weight_decay_rate is not None:
+            mask = roles.decayed(self.layout, self.weight_decay_mask)
+            chain.append(optax.add_decayed_weights(self.weight_decay_rate, mask))
+        return optax.chain(*chain, optax.scale(-1))
+
+
+def _column(results: Tree, like: Tree, place: int) -> Tree:
+    """One of the results of a function that was mapped over `like`."""
+    return jax.tree.map(lambda _, result: result[place], like, results)
