@@ -10,13 +10,22 @@ from metaopt.benchmark.candidates import Candidate
 
 __all__ = ["run"]
 
-# Neither can be learned by heart, where the log of a batch's loss would reward overconfidence.
+# Neither can be memorised, where the log of a batch's loss would reward overconfidence.
 _TASKS = ("digits_convnet", "china_pixels")
 _STEPS = 100
 
 
 def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.Results:
-    """Meta-trains `eigen` from scratch, then benchmarks it beside its start and tuned baselines."""
+    """Meta-trains `eigen` from scratch, then benchmarks it beside its start and tuned baselines.
+
+    Args:
+        out: The folder for the run, the results and the report.
+        outer_steps: The length of meta-training.
+
+    Examples:
+        >>> import metaopt
+        >>> results = metaopt.demo.run("runs/demo")  # doctest: +SKIP
+    """
     trained = outer_train.train(
         out=out,
         optimizer="eigen",

@@ -6,28 +6,34 @@ import os
 import jax
 
 from metaopt._cpu import compiler
-from metaopt._util import files
+from metaopt._util import compilation_cache, launchers
 from metaopt._util.errors import MetaoptError, check_count, check_number
 
 __all__ = ["configure", "connect"]
 
-_LAUNCHER_PROCESS_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 _HEARTBEAT_SECONDS = 20
 
 
 def configure(cpu_devices: int | None = None) -> None:
     """Applies the command line's JAX settings. Call it before any other use of JAX.
 
-    They are one CPU device per core (or `cpu_devices`) and a compilation cache on disk. A device
-    count or cache folder that the environment already sets is kept.
+    They are one CPU device per core, and a compilation cache on disk whose damaged entries are
+    replaced. A device count or cache folder that the environment already sets is kept.
+
+    Args:
+        cpu_devices: The number of CPU devices, in place of one per core.
+
+    Examples:
+        >>> import metaopt
+        >>> metaopt.devices.configure()
     """
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device_count" not in flags:
         with contextlib.suppress(RuntimeError):  # JAX is already running, and keeps its devices
             jax.config.update("jax_num_cpu_devices", cpu_devices or compiler.cores())
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    if not jax.distributed.is_initialized():
+        compilation_cache.use_default()
+    compilation_cache.repair_when_damaged()
 
 
 def connect(
@@ -35,30 +41,47 @@ def connect(
 ) -> None:
     """Joins other hosts: as the arguments say, else as SLURM, Open MPI or a TPU pod says.
 
-    On a single host this does nothing. Process 0 listens on `coordinator`, a `host:port`.
+    On a single host this does nothing. Processes that see the same GPUs divide them evenly, unless
+    `JAX_LOCAL_DEVICE_IDS` is set. The default compilation cache is turned off, since hosts may not
+    share it.
+
+    Args:
+        coordinator: The `host:port` of process 0, which listens there, or on
+            `JAX_COORDINATOR_BIND_ADDRESS` if that is set.
+        processes: How many there are. Under SLURM or Open MPI it may be left out.
+        process_id: This one's number, from 0. Likewise.
+
+    Examples:
+        >>> import metaopt
+        >>> metaopt.devices.connect()
     """
-    given = [value is not None for value in (coordinator, processes, process_id)]
-    if any(given):
-        if not all(given):
+    launch = launchers.detect()
+    if launch and processes is None and process_id is None:
+        processes, process_id = launch.processes, launch.process_id
+        coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+        if coordinator is None and not launch.names_coordinator:
+            raise MetaoptError(
+                "Open MPI 5 does not say where process 0 runs. Pass --coordinator HOST:PORT, with "
+                "the first host's name and a free port."
+            )
+    elif (coordinator, processes, process_id) != (None, None, None):
+        if None in (coordinator, processes, process_id):
             raise MetaoptError("Give --coordinator, --processes and --process-id together.")
         check_count("--processes", processes)
         allowed = "at least 0 and below --processes"
         check_number("--process-id", process_id, allowed, lambda index: 0 <= index < processes)
-        if not str(coordinator).rpartition(":")[2].isdigit():
-            raise MetaoptError(f"--coordinator must be host:port; got {coordinator!r}.")
-    elif not _launched_on_several_hosts():
+    elif not launchers.is_tpu_pod():
         return
+    if coordinator is not None and not str(coordinator).rpartition(":")[2].isdigit():
+        raise MetaoptError(f"--coordinator must be host:port; got {coordinator!r}.")
+    compilation_cache.drop_default()
     jax.distributed.initialize(
         coordinator,
         processes,
         process_id,
-        coordinator_bind_address=coordinator,  # the default would listen on every interface
+        local_device_ids=launch.gpus() if launch else None,
+        # JAX's default would listen on every interface.
+        coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
     )
-
-
-def _launched_on_several_hosts() -> bool:
-    counts = (os.environ.get(name, "1") for name in _LAUNCHER_PROCESS_COUNTS)
-    is_pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-    return is_pod or any(count.isdigit() and int(count) > 1 for count in counts)

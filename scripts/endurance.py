@@ -49,7 +49,7 @@ def kill_and_resume(folder: Path, kills: int) -> bool:
             sys.exit("The run ended before it could be killed.")
         process.kill()
         process.wait()
-        inside_save += (killed / "checkpoints" / "partial").exists()
+        inside_save += any(killed.glob("checkpoints/*.orbax-checkpoint-tmp*"))
     reached = latest(killed)
     for out in (killed, folder / "whole"):
         if start(out, steps, steps).wait():

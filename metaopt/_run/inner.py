@@ -7,10 +7,20 @@ import jax.numpy as jnp
 
 from metaopt._util import trees
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, OptState
+from metaopt.base import Optimizer, OptState, Scalar
 
 if TYPE_CHECKING:
     from metaopt.tasks import Task
+
+
+def start(
+    task: "Task", optimizer: Optimizer, weights: tuple[Tree, Tree], horizon: Scalar | None
+) -> OptState:
+    """The optimizer's first state, for the weights that `task.init` gave."""
+    params, model_state = weights
+    if task.layout is None:  # a subclass may have overridden `init` without this argument
+        return optimizer.init(params, model_state, num_steps=horizon)
+    return optimizer.init(params, model_state, num_steps=horizon, layout=task.layout)
 
 
 def step_keys(key: jax.Array) -> jax.Array:

@@ -1,24 +1,18 @@
 """An optimizer as a benchmark sees it: a function of values that are traced, and may be tuned."""
 
 import dataclasses
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import optax
 
-from metaopt import learned
-from metaopt._config import resolve, specs
+from metaopt._config import resolve
 from metaopt._util import files
-from metaopt._util.errors import MetaoptError, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, Scalar
 from metaopt.baselines import registry, spaces
 from metaopt.baselines.wrappers import Wrapper
-
-_FIXED_RATE_OPTIONS = {"learning_rate", "times", "lrs", "schedule.lrs"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,45 +67,15 @@ def from_source(source: files.PathLike | Optimizer | Candidate) -> Candidate:
     """A SPEC's option `label` names the optimizer in the results."""
     if isinstance(source, Candidate):
         return source
-    if isinstance(source, Optimizer):
-        return Candidate.fixed(source.name, source)
-    if isinstance(source, os.PathLike):
-        source = os.fspath(source)
-    if not isinstance(source, str):
-        raise MetaoptError(f"An optimizer must be a SPEC or a base.Optimizer; got {source!r}.")
-    target, options = specs.parse(source)
-    label = str(options.pop("label", None) or resolve.canonical(source))
-    is_name = target.lower() in (*registry.all_names(), *learned.names(), "pretrained")
-    if is_name and (Path(target) / learned.weights.FILE_NAME).exists():
-        raise MetaoptError(
-            f"{target!r} is both an optimizer's name and a run's folder here. Write ./{target} for "
-            "the run, or rename the folder."
-        )
-    if target.lower() in registry.all_names():
-        return _hand_designed(label, target.lower(), options)
-    options, wrapping = registry.split_wrapper_options(options)
-    spec = specs.Spec(target, options)
-    found: Any
-    if target.lower() in learned.names():
-        found = learned.get(target, **options)
-    elif specs.python_file(target):
-        found = resolve.user_object(spec, "optimizer", (Optimizer, LearnedOptimizer))
-    elif resolve.is_weights(target):
-        stored = resolve.stored_weights(spec)
-        return Candidate.learned(label, stored.architecture, stored.theta, wrapping)
-    else:
-        raise unknown("optimizer", target, [*registry.all_names(), *learned.names(), "pretrained"])
-    if isinstance(found, Optimizer):
-        return Candidate.fixed(label, registry.wrap(found, wrapping))
-    return Candidate.learned(label, found, jax.jit(found.init)(jax.random.key(0)), wrapping)
-
-
-def _hand_designed(label: str, name: str, options: dict[str, Any]) -> Candidate:
-    if options.keys() & _FIXED_RATE_OPTIONS:
-        return Candidate.fixed(label, registry.get(name, **options))
+    named = resolve.optimizer(source)
+    if named.ready is not None:
+        return Candidate.fixed(named.label, named.ready)
+    if named.architecture is not None:
+        return Candidate.learned(named.label, named.architecture, named.theta, named.options)
+    name, options = str(named.name), named.options
 
     def build(theta: Tree, tuned: dict[str, Scalar], num_steps: Scalar) -> Optimizer:
         return registry.scheduled(name, num_steps, **tuned, **options)
 
     space = {key: span for key, span in registry.search_space(name).items() if key not in options}
-    return Candidate(label, build, space)
+    return Candidate(named.label, build, space)

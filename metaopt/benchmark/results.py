@@ -40,6 +40,25 @@ class Standing:
 
 
 class Results:
+    """What a benchmark measured, and the speed-ups and rankings that follow from it.
+
+    Args:
+        record: The content of a `results.json`. `benchmark.run` and `Results.read` supply it.
+
+    Examples:
+        >>> from metaopt import benchmark
+        >>> _ = benchmark.run(
+        ...     optimizers="sgd", references="sgd", tasks="ackley", steps=10, max_budget=1
+        ... )
+        >>> results = benchmark.Results.read("runs/benchmark")
+        >>> [(standing.optimizer, standing.speedup) for standing in results.ranking()]
+        [('sgd', 1.0)]
+
+    References:
+        Agarwal et al., Deep Reinforcement Learning at the Edge of the Statistical Precipice, 2021,
+        for the interquartile mean and its intervals. https://arxiv.org/abs/2108.13264
+    """
+
     def __init__(self, record: Record) -> None:
         self.record, self.settings = record, record.settings
         self.optimizers = list(dict.fromkeys(cell.optimizer for cell in record.cells))
@@ -68,14 +87,17 @@ class Results:
             ) from error
 
     def cell(self, optimizer: str, task: str) -> Cell:
+        """An optimizer's tuning, curves and step time on a task."""
         missing = Cell(optimizer=optimizer, task=task, error="It was not run.")
         return self._cells.get((optimizer, task), missing)
 
     def tasks(self, variant: str = "") -> list[TaskRecord]:
+        """Those of the main benchmark, or of one of `variants`: another horizon or width."""
         return [task for task in self.record.tasks if task.variant == variant]
 
     @property
     def failures(self) -> list[Cell]:
+        """The cells that raised an error."""
         return [cell for cell in self.record.cells if cell.error]
 
     def match(self, optimizer: str, task: TaskRecord, reference: str) -> Match | None:
@@ -94,6 +116,7 @@ class Results:
         )
 
     def standing(self, optimizer: str, reference: str | None = None, variant: str = "") -> Standing:
+        """An optimizer's speed-ups over a reference, by default the first."""
         reference = reference or self.record.references[0]
         if optimizer not in self.optimizers:
             raise unknown("optimizer in these results:", optimizer, self.optimizers)

@@ -49,8 +49,27 @@ def run(
 ) -> Results:
     """Tunes, runs and ranks optimizers, and writes the results and the report under `out`.
 
-    `overrides` are keys of `Settings`. An optimizer may be a `base.Optimizer`, which runs as it
-    is, and a task may be a `TaskFamily`. Cells that `out` already holds are not run again.
+    An optimizer's speed-up is the steps that the tuned reference needs to reach its final score,
+    over the steps that it took. Cells that `out` already holds are not run again.
+
+    Args:
+        settings: A `Settings`, or its TOML file. Default: the default settings.
+        out: The folder for the results, the report and the cache of cells.
+        progress: Whether to show progress on standard error.
+        **overrides: Keys of `Settings`. An optimizer may be a `base.Optimizer`, which runs as it
+            is, and a task may be a `TaskFamily`.
+
+    Examples:
+        >>> from metaopt import benchmark
+        >>> results = benchmark.run(
+        ...     optimizers="sgd", references="sgd", tasks="ackley", steps=10, max_budget=1
+        ... )
+        >>> results.standing("sgd").speedup
+        1.0
+
+    References:
+        Dahl et al., Benchmarking Neural Network Training Algorithms, 2023.
+        https://arxiv.org/abs/2306.07179
     """
     keys = {"optimizers", "references", "tasks"}
     given, recorded = resolve.split_objects(overrides, single=set(), listed=keys)

@@ -25,7 +25,16 @@ def _precision(name: object) -> str:
 
 
 class Settings(config.Settings):
-    """Everything that decides a benchmark. Each key is also a flag of `metaopt benchmark`."""
+    """Everything that decides a benchmark. Each key is also a flag of `metaopt benchmark`.
+
+    Args:
+        **values: The keys below. An unknown key, or a value out of range, raises `MetaoptError`.
+
+    Examples:
+        >>> from metaopt import benchmark
+        >>> benchmark.Settings(optimizers=["muon", "pretrained"], steps=1000).references
+        ('adamw',)
+    """
 
     optimizers: Specs = ("adamw", "muon", "pretrained")
     """SPECs. A hand-designed one is tuned, unless its SPEC gives learning_rate."""

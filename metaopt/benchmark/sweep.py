@@ -123,9 +123,9 @@ class Sweep:
     def _start(
         self, common: tuple[Tree, jax.Array], run: tuple[dict[str, jax.Array], jax.Array, Weights]
     ) -> tuple[RunState, Weights]:
-        (theta, (base_seed, horizon)), (tuned, seed, (params, model_state)) = common, run
+        (theta, (base_seed, horizon)), (tuned, seed, weights) = common, run
         optimizer = self._candidate.build(theta, tuned, horizon)
-        opt_state = optimizer.init(params, model_state, horizon)
+        opt_state = inner.start(self._workload.task, optimizer, weights, horizon)
         state = RunState(tuned, seed_key(base_seed, seed, 1), jnp.int32(0), opt_state)
         return state, _to_evaluate(optimizer, opt_state)
 
@@ -213,7 +213,7 @@ class Sweep:
             theta: Tree, tuned: Tree, weights: Weights, horizon: jax.Array, key: jax.Array
         ) -> tuple[OptState, Tree]:
             optimizer = self._candidate.build(theta, tuned, horizon)
-            state = optimizer.init(weights[0], weights[1], horizon)
+            state = inner.start(workload.task, optimizer, weights, horizon)
             state = optimizer.update(
                 state, weights[0], jnp.float32(horizon), key=key, grad_fn=lambda p: p
             )

@@ -20,9 +20,34 @@ REGISTRY: dict[str, type[Estimator]] = {
 
 
 def names() -> list[str]:
+    """The names that `get` takes.
+
+    Examples:
+        >>> from metaopt import estimators
+        >>> estimators.names()
+        ['nres', 'pes', 'truncated_es', 'full_es', 'backprop']
+    """
     return list(REGISTRY)
 
 
 def get(name: str, /, **options: Any) -> Estimator:
-    """An estimator by name, such as `get("pes", window=50, sigma=0.01)`."""
+    """An estimator by name.
+
+    Args:
+        name: One of `names()`.
+        **options: The fields of `Estimator`. Evolution strategies also take `sigma`, the size of
+            their perturbations. `full_es` takes `sign` and `max_steps`, and `backprop` `whole`.
+
+    Examples:
+        >>> from metaopt import estimators
+        >>> estimators.get("pes", window=50, sigma=0.01).window
+        50
+
+    References:
+        Vicol et al., Unbiased Gradient Estimation in Unrolled Computation Graphs with Persistent
+        Evolution Strategies, 2021. https://arxiv.org/abs/2112.13835
+
+        Li et al., Variance-Reduced Gradient Estimation via Noise-Reuse in Online Evolution
+        Strategies, 2023. https://arxiv.org/abs/2304.12180
+    """
     return construct(name, lookup("estimator", name, REGISTRY), options)

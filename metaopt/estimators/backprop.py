@@ -1,7 +1,7 @@
 """Meta-gradients by differentiating through the unroll."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,13 @@ from metaopt._util.errors import check_flag
 from metaopt._util.trees import Tree
 from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state
 
+_Carry = tuple[Tree, jax.Array]
+"""A state, and whether its episode has ended."""
+
 
 class Run(NamedTuple):
+    """A particle: one run, at theta itself."""
+
     state: Tree
     clock: Clock
 
@@ -46,9 +51,11 @@ class Backprop(Estimator):
     ) -> tuple[Run, Estimate]:
         init_key, run_key = jax.random.split(key)
 
-        def window_loss(theta: Tree) -> tuple[jax.Array, Any]:
+        def window_loss(theta: Tree) -> tuple[jax.Array, tuple[Tree, jax.Array, jax.Array]]:
             @jax.checkpoint
-            def advance(carry: Any, step_key: jax.Array) -> tuple[Any, Any]:
+            def advance(
+                carry: _Carry, step_key: jax.Array
+            ) -> tuple[_Carry, tuple[jax.Array, jax.Array]]:
                 state, ended = carry
                 new_state, (loss, done, _) = unroll.step(theta, state, step_key)
                 # Held at the end, so that steps past it cannot overflow and poison the gradient.

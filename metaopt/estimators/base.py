@@ -3,10 +3,11 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from metaopt._util import trees
 from metaopt._util.errors import check_count, check_non_negative
@@ -21,8 +22,18 @@ StepOutput = tuple[jax.Array, jax.Array, dict[str, jax.Array]]
 class Unroll(NamedTuple):
     """An unrolled computation. The objective is the sum of an episode's losses.
 
-    `init(theta, key) -> state`, and `step(theta, state, key) -> state, (loss, done, metrics)`.
-    `done` marks the episode's last step. A loss that is not finite marks divergence.
+    Args:
+        init: `theta, key -> state` starts an episode.
+        step: `theta, state, key -> state, (loss, done, metrics)`. `done` marks the episode's last
+            step. A loss that is not finite marks divergence.
+
+    Examples:
+        >>> from metaopt import estimators
+        >>> def step(theta, count, key):
+        ...     return count + 1, (theta**2, count == 9, {})
+        >>> unroll = estimators.Unroll(lambda theta, key: 0, step)
+        >>> estimators.check(estimators.get("nres"), unroll, theta=0.5).exact.tolist()
+        [10.0]
     """
 
     init: Callable[[Tree, jax.Array], Tree]
@@ -30,19 +41,52 @@ class Unroll(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """Sums over the steps that one particle took in one call."""
+    """Sums over the steps that one particle took in one call.
+
+    Examples:
+        >>> import jax
+        >>> from metaopt import estimators
+        >>> pes, unroll = estimators.get("pes", window=5), estimators.influence_balancing()
+        >>> particle = pes.init(unroll, 0.5, jax.random.key(0))
+        >>> particle, estimate = pes.step(unroll, 0.5, particle, jax.random.key(1))
+        >>> int(estimate.steps), int(estimate.episodes)
+        (5, 0)
+    """
 
     gradient: Tree
-    loss: Any
-    steps: Any
-    episodes: Any
+    """Of the sum of the losses, shaped like theta."""
+    loss: ArrayLike
+    """The sum of the losses."""
+    steps: ArrayLike
+    """Those inside an episode."""
+    episodes: ArrayLike
     """1 if an episode ended, else 0."""
-    diverged: Any = 0
+    diverged: ArrayLike = 0
+    """1 if it ended by diverging, else 0."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimator(abc.ABC):
-    """Estimates the gradient of an `Unroll` from one particle. Callers add `vmap` and sharding."""
+    """Estimates the gradient of an `Unroll` from one particle. Callers add `vmap` and sharding.
+
+    A particle is the inner runs behind one estimate, such as an antithetic pair. A subclass is a
+    frozen dataclass that writes `step`, and `init` if its particles carry anything.
+
+    Examples:
+        >>> import jax
+        >>> from metaopt import estimators
+        >>> class FirstStep(estimators.Estimator):
+        ...     whole_episodes, runs_per_particle = True, 1
+        ...
+        ...     def step(self, unroll, theta, particle, key):
+        ...         def first_loss(theta):
+        ...             return unroll.step(theta, unroll.init(theta, key), key)[1][0]
+        ...
+        ...         loss, gradient = jax.value_and_grad(first_loss)(theta)
+        ...         return particle, estimators.Estimate(gradient, loss, steps=1, episodes=1)
+        >>> estimators.check(FirstStep()).unbiased
+        False
+    """
 
     window: int = 20
     """Steps per call."""

@@ -1,7 +1,7 @@
 """Checks an estimator against the exact gradient."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,12 @@ from jax.flatten_util import ravel_pytree
 
 from metaopt._util.errors import MetaoptError, check_count
 from metaopt._util.trees import Tree
-from metaopt.estimators.base import Estimator, Unroll
+from metaopt.estimators.base import Estimator, StepOutput, Unroll
 
 _STANDARD_ERRORS_ALLOWED = 4.5
 _ROUNDING = 1e-3
+
+_Carry = tuple[Tree, jax.Array]
 
 
 class Check(NamedTuple):
@@ -36,13 +38,28 @@ def influence_balancing(horizon: int = 100, final_only: bool = False) -> Unroll:
     """The problem of Tallec and Ollivier (2017), on which short windows point the wrong way.
 
     Its loss is quadratic in the scalar theta, and least in the steady state at theta = -1/6.
+
+    Args:
+        horizon: The steps in an episode.
+        final_only: Whether only the last step has a loss.
+
+    Examples:
+        >>> from metaopt import estimators
+        >>> unroll = estimators.influence_balancing(horizon=100)
+        >>> result = estimators.check(estimators.get("backprop", window=1), unroll, particles=1)
+        >>> bool(result.mean[0] < 0 < result.exact[0])
+        True
+
+    References:
+        Tallec and Ollivier, Unbiasing Truncated Backpropagation Through Time, 2017.
+        https://arxiv.org/abs/1705.08209
     """
     signs = np.where(np.arange(23) < 10, 1, -1).astype(np.float32)
 
     def init(theta: Tree, key: jax.Array) -> Tree:
         return jnp.ones(23, jnp.float32), jnp.int32(0)
 
-    def step(theta: Tree, state: Tree, key: jax.Array) -> tuple[Tree, Any]:
+    def step(theta: Tree, state: Tree, key: jax.Array) -> tuple[Tree, StepOutput]:
         values, count = state
         values = 0.5 * (values + jnp.pad(values[1:], (0, 1))) + theta * signs
         loss, done = (values[0] - 1) ** 2 / 2, count + 1 >= horizon
@@ -63,9 +80,26 @@ def check(
 ) -> Check:
     """Compares the estimator's mean at a fixed theta with autodiff through whole episodes.
 
-    Each particle runs `episodes` episodes, so that restarts are checked too. `unroll` defaults to
-    `influence_balancing()`; it must be differentiable, and end within `max_steps`. Evolution
-    strategies see the loss smoothed by sigma: keep that small, or the loss quadratic in theta.
+    Evolution strategies see the loss smoothed by sigma: keep that small, or the loss quadratic in
+    theta.
+
+    Args:
+        estimator: The one to check.
+        unroll: A differentiable problem. Default: `influence_balancing(max_steps)`.
+        theta: Where the gradient is taken.
+        max_steps: No episode may be longer.
+        particles: The number of independent estimates.
+        episodes: For each particle. More than one checks its restarts too.
+        seed: Decides every sample.
+
+    Returns:
+        The `exact` gradient, the estimates' `mean`, `standard_error` and `variance`, and whether
+        they look `unbiased`.
+
+    Examples:
+        >>> from metaopt import estimators
+        >>> estimators.check(estimators.get("pes", window=10)).unbiased
+        True
     """
     for name, count in (("max_steps", max_steps), ("particles", particles), ("episodes", episodes)):
         check_count(name, count)
@@ -75,7 +109,7 @@ def check(
     calls = episodes * (1 if estimator.whole_episodes else -(-max_steps // estimator.window))
 
     def estimate(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def call(carry: Any, call_key: jax.Array) -> tuple[Any, jax.Array]:
+        def call(carry: _Carry, call_key: jax.Array) -> tuple[_Carry, jax.Array]:
             particle, finished = carry
             particle, result = estimator.step(problem, theta, particle, call_key)
             gradient = jnp.where(finished < episodes, ravel_pytree(result.gradient)[0], 0.0)
@@ -87,7 +121,7 @@ def check(
         return gradients.sum(0) / episodes, finished
 
     def episode_loss(theta: Tree, key: jax.Array) -> jax.Array:
-        def advance(carry: Any, step_key: jax.Array) -> tuple[Any, jax.Array]:
+        def advance(carry: _Carry, step_key: jax.Array) -> tuple[_Carry, jax.Array]:
             state, ended = carry
             state, (loss, done, _) = problem.step(theta, state, step_key)
             return (state, ended | done), jnp.where(ended, 0.0, loss)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from metaopt._run.inner import evaluate, step_keys, train_step
+from metaopt._run.inner import evaluate, start, step_keys, train_step
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, OptState
 from metaopt.estimators.base import StepOutput, Unroll
@@ -63,10 +63,10 @@ def episodes(
     def init(theta: Tree, key: jax.Array) -> Episode:
         values_key, init_key, horizon_key = jax.random.split(key, 3)
         values = family.sample(values_key)
-        params, model_state = family.task(values).init(init_key)
+        task = family.task(values)
         shortest, longest = horizons
         horizon = jnp.round(shortest * (longest / shortest) ** jax.random.uniform(horizon_key))
-        opt_state = opt_fn(theta).init(params, model_state, num_steps=horizon)
+        opt_state = start(task, opt_fn(theta), task.init(init_key), horizon)
         return Episode(values, opt_state, jnp.zeros((), jnp.float32))
 
     def step(theta: Tree, episode: Episode, key: jax.Array) -> tuple[Episode, StepOutput]:

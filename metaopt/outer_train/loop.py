@@ -27,10 +27,25 @@ from metaopt.outer_train.validation import Validator
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
+    """What `train` returns.
+
+    Examples:
+        >>> import metaopt
+        >>> result = metaopt.train(
+        ...     optimizer="learnable_sgd", tasks="ackley", outer_steps=1, out="runs/result"
+        ... )
+        >>> result.step, sorted(result.theta)
+        (1, ['learning_rate'])
+    """
+
     optimizer: Optimizer
+    """The architecture with `theta`, ready to train a model."""
     theta: Tree
+    """The latest meta-parameters."""
     out: Path
+    """The run's folder."""
     step: int
+    """Outer steps so far, those of earlier calls included."""
     finished: bool
     """False if a signal stopped the run early."""
 
@@ -44,8 +59,27 @@ def train(
 ) -> TrainResult:
     """Meta-trains an optimizer, or continues the run that `out` holds.
 
-    `overrides` are keys of `Recipe`. `optimizer`, `estimator` and each of `tasks` may be an object
-    in place of a SPEC. SIGTERM and Ctrl-C save a checkpoint and return.
+    Each outer step advances inner training runs by a window, estimates the gradient of their
+    loss with respect to theta, and moves theta. SIGTERM and Ctrl-C save a checkpoint and return.
+
+    Args:
+        recipe: A `Recipe`, or its TOML file. Default: the default recipe.
+        out: The run's folder, for its weights, checkpoints and TensorBoard events.
+        progress: Whether to show progress on standard error.
+        **overrides: Keys of `Recipe`. `optimizer`, `estimator` and each of `tasks` may be an
+            object in place of a SPEC.
+
+    Examples:
+        >>> import metaopt
+        >>> result = metaopt.train(
+        ...     optimizer="learnable_sgd", tasks="ackley", outer_steps=2, out="runs/train"
+        ... )
+        >>> result.finished
+        True
+
+    References:
+        Metz et al., Understanding and correcting pathologies in the training of learned
+        optimizers, 2019. https://arxiv.org/abs/1810.10180
     """
     problem = problems.build(recipe, overrides)
     recipe, mesh = problem.recipe, Mesh(problem.recipe.devices)

@@ -132,7 +132,7 @@ class Program:
 
 @contextlib.contextmanager
 def _compiling(check_scratch: Callable[[int], None]) -> Iterator[_CompileSoon]:
-    """Compiles in other threads while this one traces. At the end, every job is done."""
+    """Compiles in other threads while this one traces. Then passes on the largest scratch size."""
     jobs: list[_Job] = []
 
     def compile_soon(traced: jax.stages.Traced, options: dict[str, object]) -> _Job:

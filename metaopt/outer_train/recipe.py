@@ -23,7 +23,17 @@ _FREE_TO_CHANGE = {
 
 
 class Recipe(Settings):
-    """Everything that decides a meta-training run. Each key is also a flag of `metaopt train`."""
+    """Everything that decides a meta-training run. Each key is also a flag of `metaopt train`.
+
+    Args:
+        **values: The keys below. An unknown key, or a value out of range, raises `MetaoptError`.
+
+    Examples:
+        >>> import metaopt
+        >>> recipe = metaopt.Recipe(optimizer="adafac_mlp", estimator="pes", pairs=16)
+        >>> recipe.pairs, recipe.window
+        (16, 20)
+    """
 
     optimizer: str | None = None
     """The architecture, as a SPEC. Default: that of init_from, else eigen."""

@@ -97,14 +97,13 @@ def _task(family: TaskFamily, problem: Problem, data: Tree) -> list[Tree]:
 def _architecture(problem: Problem, data: Tree) -> list[Tree]:
     task, key = problem.families[0].representative(), jax.random.key(0)
     optimizer = problem.architecture.opt_fn(_nudged(problem.architecture.init(key)))
-    params, model_state = task.init(key)
-    start = optimizer.init(params, model_state, num_steps=_STEPS)
+    start = inner.start(task, optimizer, task.init(key), _STEPS)
 
     def step(state: OptState, key: jax.Array) -> tuple[OptState, jax.Array]:
         return inner.train_step(task, optimizer, state, data, inner.step_keys(key))
 
     end, _ = jax.lax.scan(step, start, jax.random.split(key, _STEPS))
-    return [jax.tree.map(jnp.subtract, optimizer.get_eval_params(end), params)]
+    return [jax.tree.map(jnp.subtract, optimizer.get_eval_params(end), start.params)]
 
 
 def _wave(size: int) -> jax.Array:
