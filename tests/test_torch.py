@@ -1,0 +1,455 @@
+"""The PyTorch bridge, against PyTorch's own optimizers and against the same steps in JAX."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, trajectory
+
+import metaopt
+from metaopt import MetaoptError, baselines
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+from metaopt.torch import Optimizer, _tensors  # noqa: E402
+
+
+def mlp(dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).to(dtype)
+
+
+def adamw():
+    return baselines.AdamW(0.01, weight_decay=0.1)
+
+
+def torch_adamw(model):
+    return torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)
+
+
+class Polyak(metaopt.base.Optimizer):
+    needs_loss = True
+
+    def rule(self, num_steps):
+        return optax.polyak_sgd(max_learning_rate=100.0)
+
+
+def loss_of(model):
+    inputs = torch.linspace(-1, 2, 20).reshape(5, 4).to(next(model.parameters()).dtype)
+    return (model(inputs) - 1).abs().square().mean()
+
+
+def train(model, optimizer, steps=3, loss_fn=loss_of):
+    def closure():
+        optimizer.zero_grad()
+        loss = loss_fn(model)
+        loss.backward()
+        return loss
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return weights(model)
+
+
+def weights(model):
+    wide = {
+        name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
+        for name, p in model.named_parameters()
+    }
+    return {name: tensor.numpy() for name, tensor in wide.items()}
+
+
+def assert_equal(actual, expected):
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 1e-13), (torch.cfloat, 1e-6)]
+)
+@pytest.mark.filterwarnings("ignore:Complex modules")
+def test_momentum_takes_pytorchs_steps(dtype, tolerance):
+    ours, theirs = mlp(dtype), mlp(dtype)
+    actual = train(ours, Optimizer(ours, baselines.SGDM(0.1, 0.9)))
+    expected = train(theirs, torch.optim.SGD(theirs.parameters(), 0.1, 0.9))
+    assert_close(actual, expected, 0, tolerance)
+    assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Polyak,
+        lambda: baselines.Muon(0.02),
+        pytest.param(metaopt.pretrained, marks=pytest.mark.slow),
+        pytest.param(lambda: baselines.SOAP(0.01), marks=pytest.mark.slow),
+    ],
+    ids=["polyak", "muon", "pretrained", "soap"],
+)
+def test_steps_equal_those_in_jax_and_continue_exactly(make):
+    model, opt = mlp(), make()
+    optimizer, params = Optimizer(model, opt, 20), weights(model)
+    state = opt.init(params, num_steps=20, layout=metaopt.Layout(outputs_first=True))
+    update = jax.jit(opt.update)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = loss_of(model)
+        loss.backward()
+        grads = {name: p.grad.numpy().copy() for name, p in model.named_parameters()}
+        state = update(state, grads, loss.item())
+        assert optimizer.step(loss=loss) is loss
+    assert_close(weights(model), state.params, atol=1e-5)
+
+    saved = through_a_file([model.state_dict(), optimizer.state_dict()])
+    twin = mlp()
+    resumed = Optimizer(twin, make(), 20)
+    twin.load_state_dict(saved[0])
+    resumed.load_state_dict(saved[1])
+    assert_equal(train(twin, resumed), train(model, optimizer))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_weights_step_as_in_jax_and_keep_float32_state(dtype):
+    model = mlp(dtype)
+    params = {name: np.array(_tensors.lend(p)) for name, p in model.named_parameters()}
+    loss_of(model).backward()
+    grads = {name: np.stack([_tensors.lend(p.grad)] * 3) for name, p in model.named_parameters()}
+    optimizer = Optimizer(model, adamw())
+    for _ in range(3):
+        optimizer.step()
+    expected = jax.tree.map(lambda x: np.float32(x[-1]), trajectory(adamw(), params, grads))
+    assert_equal(weights(model), expected)
+    assert model[0].weight.dtype == dtype
+    optimizer.load_state_dict(optimizer.state_dict())
+    state = optimizer.state_dict()["metaopt"]["runs"][0]["state"]
+    assert {tensor.dtype for tensor in state.values()} == {torch.float32, torch.int32}
+
+
+def test_a_step_copies_no_weights_and_alternates_between_two_buffers():
+    model = mlp()
+    optimizer, weight, addresses = Optimizer(model, adamw()), model[0].weight, []
+    for _ in range(6):
+        train(model, optimizer, 1)
+        addresses.append(weight.data_ptr())
+    assert addresses[0] != addresses[1] and addresses == addresses[:2] * 3
+    assert jax.device_put(_tensors.lend(weight)).unsafe_buffer_pointer() == weight.data_ptr()
+
+
+def test_memory_that_a_parameter_has_left_is_not_reused_while_it_is_held():
+    model = mlp()
+    optimizer = Optimizer(model, adamw())
+    expected = train(model, optimizer)["0.weight"]
+    backup, model[0].weight.data = model[0].weight.data, model[0].weight.data.clone()
+    train(model, optimizer)
+    assert_equal(backup.numpy(), expected)
+
+
+def test_views_and_unusual_memory_stay_in_place():
+    def unusual():
+        torch.manual_seed(0)
+        flat = torch.randn(40)
+        tensors = [
+            flat[1:7],
+            flat[10:34].view(4, 6)[:, ::2],
+            torch.randn(3, 4).T,
+            torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last),
+            torch.randn(3).share_memory_(),
+            torch.randn(()),
+            torch.randn(0, 2),
+        ]
+        return flat, nn.ParameterList(tensors)
+
+    def loss_fn(model):
+        return sum(p.sin().sum() for p in model)
+
+    (flat, ours), (their_flat, theirs) = unusual(), unusual()
+    places = [(p.data_ptr(), p.stride()) for p in ours[:5]]
+    optimizer, reference = Optimizer(ours, adamw()), torch_adamw(theirs)
+    assert_close(train(ours, optimizer, 2, loss_fn), train(theirs, reference, 2, loss_fn))
+    view = ours.state_dict()["5"]
+    assert_close(train(ours, optimizer, 3, loss_fn), train(theirs, reference, 3, loss_fn))
+    assert view == ours[5] and places == [(p.data_ptr(), p.stride()) for p in ours[:5]]
+    assert_close(flat.numpy(), their_flat.numpy())
+
+
+def test_autograd_notices_a_step():
+    for model in mlp(), mlp().share_memory():
+        loss = sum(p.square().sum() for p in model.parameters())
+        loss.backward(retain_graph=True)
+        Optimizer(model, baselines.SGD(0.1)).step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_parameter_without_a_gradient_rests_with_its_state():
+    def run(model, optimizer):
+        train(model, optimizer, 2)
+        train(model, optimizer, 2, lambda model: model[0].weight.square().sum())
+        optimizer.zero_grad()
+        optimizer.step()
+        return train(model, optimizer, 2)
+
+    ours, theirs = mlp(), mlp()
+    expected = run(theirs, torch.optim.SGD(theirs.parameters(), 0.1, 0.9))
+    assert_close(run(ours, Optimizer(ours, baselines.SGDM(0.1, 0.9))), expected)
+
+
+def test_frozen_parameters_have_no_state_and_start_afresh_when_unfrozen():
+    ours, theirs = mlp(), mlp()
+    layout = metaopt.Layout(heads=["2"])
+    optimizer, reference = Optimizer(ours, adamw(), layout=layout), torch_adamw(theirs)
+    for is_trained, runs in (False, 1), (True, 2), (False, 2):
+        ours[0].requires_grad_(is_trained)
+        theirs[0].requires_grad_(is_trained)
+        assert_close(train(ours, optimizer), train(theirs, reference))
+        saved = optimizer.state_dict()["metaopt"]["runs"]
+        assert len(saved) == runs and not any("~/0/" in path for path in saved[0]["state"])
+
+
+def test_tied_weights_and_sparse_gradients():
+    def run(make):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5), nn.Embedding(5, 2, sparse=True))
+        model[1].weight, tokens = model[0].weight, torch.tensor([1, 1, 3])
+        return train(
+            model, make(model), 3, lambda m: m[:2](tokens).sin().sum() + m[2](tokens).sin().sum()
+        )
+
+    expected = run(lambda model: torch.optim.SGD(model.parameters(), 0.1))
+    assert_close(run(lambda model: Optimizer(model, baselines.SGD(0.1))), expected)
+
+
+def test_the_modules_give_the_layout():
+    class Conv1D(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(4, 12))
+
+    model = nn.ModuleDict(
+        {
+            "tied_head": nn.Linear(4, 9, bias=False),
+            "table": nn.Embedding(9, 4),
+            "inner": nn.ModuleDict({"table": nn.Linear(4, 6)}),
+            "embed": nn.Linear(3, 4, bias=False),
+            "down": nn.Conv1d(2, 5, 3),
+            "up": nn.ConvTranspose2d(2, 5, 3, bias=False),
+            "mix": nn.MultiheadAttention(4, 2, add_bias_kv=True),
+            "memory": nn.LSTM(3, 5),
+            "gpt": Conv1D(),
+            "whiten": nn.LayerNorm((3, 4)),
+            "classifier": nn.Linear(4, 2),
+            "last": nn.Linear(4, 7),
+            "mixture": nn.ParameterList([torch.zeros(2, 8, 4)]),
+        }
+    )
+    model["tied_head"].weight = model["table"].weight
+    layout = metaopt.Layout(heads=["last"], stacked=["mixture"])
+    table = Optimizer(torch.compile(model, backend="eager"), adamw(), layout=layout).describe()
+    rows = {line.split()[0]: " ".join(line.split()) for line in table.splitlines()}
+    for path, reading in {
+        "tied_head/weight": "io embedding (9, 4)",
+        "inner/table/weight": "oi matrix (4, 6)",
+        "embed/weight": "oi matrix (3, 4)",
+        "down/weight": "oiw convolution (6, 5)",
+        "up/weight": "ioww convolution (18, 5)",
+        "mix/in_proj_weight": "oi matrix (4, 12)",
+        "mix/bias_k": "vector (4,)",
+        "memory/weight_ih_l0": "oi matrix (3, 20)",
+        "gpt/weight": "io matrix (4, 12)",
+        "whiten/weight": "vector (12,)",
+        "classifier/weight": "oi head (4, 2)",
+        "last/weight": "oi head (4, 7)",
+        "mixture/0": "soi matrix 2 x (4, 8)",
+    }.items():
+        assert reading in rows[f"~/{path}"]
+
+
+def test_it_follows_a_model_that_is_cast_or_reloaded():
+    ours, theirs = mlp(), mlp()
+    optimizer = Optimizer(ours, baselines.SGDM(0.1, 0.9))
+    reference = torch.optim.SGD(theirs.parameters(), 0.1, 0.9)
+    for change in (
+        lambda model: model,
+        lambda model: model.load_state_dict(mlp().state_dict(), assign=model is ours),
+        lambda model: model.double(),
+    ):
+        change(ours)
+        change(theirs)
+        assert_close(train(ours, optimizer), train(theirs, reference))
+    ours[2] = nn.Linear(6, 2).double()
+    with pytest.raises(MetaoptError, match=r"~/2/weight of shape \(3, 6\)"):
+        train(ours, optimizer)
+
+
+def test_copies_and_saved_states_are_independent():
+    model = mlp()
+    optimizer = Optimizer(model, adamw())
+    train(model, optimizer)
+    twin, saved = copy.deepcopy((model, optimizer)), optimizer.state_dict()
+    before = copy.deepcopy(model.state_dict())
+    expected = train(model, optimizer)
+    assert_equal(train(*twin), expected)
+    for _ in range(2):
+        model.load_state_dict(before)
+        optimizer.load_state_dict(saved)
+        assert_equal(train(model, optimizer), expected)
+
+
+def test_schedulers_and_loss_scaling_work_as_with_pytorchs_adamw():
+    def run(make):
+        model, scaler = mlp(), torch.amp.GradScaler("cpu")
+        optimizer = make(model)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, 8, cycle_momentum=False)
+        for factor in 1, 1, torch.inf, 1, 1:
+            optimizer.zero_grad()
+            scaler.scale(factor * loss_of(model)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+        return weights(model)
+
+    assert_close(run(lambda model: Optimizer(model, adamw())), run(torch_adamw))
+
+
+def test_sam_repeats_the_closure_uphill_and_leaves_no_trace():
+    def noisy():
+        return nn.Sequential(mlp(), nn.BatchNorm1d(3, affine=False), nn.Dropout(), nn.Linear(3, 1))
+
+    theirs = noisy()
+    theirs[0][2].bias = None  # batch norm cancels it, and Adam would amplify its rounding error
+    ours, probe, reference = copy.deepcopy(theirs), copy.deepcopy(theirs), torch_adamw(theirs)
+    optimizer = Optimizer(ours, baselines.SAM(0.01, weight_decay=0.1, rho=0.5))
+    for seed in range(3):
+        torch.manual_seed(seed)
+        grads = torch.autograd.grad(loss_of(theirs), list(theirs.parameters()))
+        norm = torch.cat([grad.ravel() for grad in grads]).norm()
+        for moved, param, grad in zip(probe.parameters(), theirs.parameters(), grads, strict=True):
+            moved.data = param.data + 0.5 * grad / norm
+        torch.manual_seed(seed)
+        uphill = torch.autograd.grad(loss_of(probe), list(probe.parameters()))
+        for param, grad in zip(theirs.parameters(), uphill, strict=True):
+            param.grad = grad
+        reference.step()
+        torch.manual_seed(seed)
+        train(ours, optimizer, 1)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(ours[3].weight.grad, grads[-2])
+
+
+def test_averaged_weights_are_lent_and_taken_back():
+    model = mlp()
+    optimizer, average = Optimizer(model, baselines.EMA(baselines.SGD(0.1), 0.5)), weights(model)
+    for _ in range(3):
+        trained = train(model, optimizer, 1)
+        average = jax.tree.map(lambda x, p: (x + p) / 2, average, trained)
+        with optimizer.averaged():
+            assert_close(weights(model), average)
+            with pytest.raises(MetaoptError, match="inside averaged"):
+                optimizer.step()
+        assert_equal(weights(model), trained)
+    optimizer.param_groups[0]["lr"] /= 2
+    with pytest.raises(MetaoptError, match="averages its own steps"):
+        optimizer.step()
+
+
+def loaded(model, source):
+    train(model, source, 1)
+    Optimizer(model, adamw()).load_state_dict(source.state_dict())
+
+
+def with_setting(model, **settings):
+    optimizer = Optimizer(model, adamw())
+    optimizer.param_groups[0].update(settings)
+    optimizer.step()
+
+
+def overlapping(model):
+    model[2].bias.data = model[0].bias.data[:3]
+    return model
+
+
+def split(model):
+    model[0].to("meta")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda m: Optimizer(m.parameters(), adamw()), "Module itself"),
+        (lambda m: Optimizer(m, "adamw"), "must be a base.Optimizer"),
+        (lambda m: Optimizer(m[1], adamw()), "no parameters"),
+        (lambda m: Optimizer(m, baselines.HeavyBall(0.1)), "num_steps"),
+        (lambda m: Optimizer(m, Polyak()).step(), "needs the loss"),
+        (lambda m: Optimizer(m, Polyak()).step(loss=torch.ones(2)), "one number"),
+        (lambda m: Optimizer(m, adamw()).step(loss_of(m)), r"step\(loss=...\)"),
+        (lambda m: Optimizer(m, baselines.SAM(0.1)).step(), "closure"),
+        (lambda m: Optimizer(m, adamw()).add_param_group({"params": []}), "Groups"),
+        (lambda m: Optimizer(m, adamw(), layout=metaopt.Layout(heads=["x"])).step(), "matches no"),
+        (lambda m: Optimizer(m.to("meta"), adamw()).step(), "only cpu and cuda"),
+        (lambda m: Optimizer(split(m), adamw()).step(), "both cpu and meta"),
+        (lambda m: Optimizer(overlapping(m), adamw()).step(), "share their memory"),
+        (lambda m: with_setting(m, weight_decay=0.1), "Give weight_decay to opt"),
+        (lambda m: with_setting(m, lr=-1.0), "lr must be"),
+        (lambda m: loaded(m, torch_adamw(m)), "not made by"),
+        (lambda m: loaded(m, Optimizer(m, baselines.SGDM(0.1))), "does not fit AdamW"),
+    ],
+)
+def test_mistakes_are_named(action, message):
+    with pytest.raises(MetaoptError, match=message):
+        action(mlp())
+
+
+def test_a_gpu_that_jax_lacks_is_named():
+    class Elsewhere:
+        device = torch.device("cuda", 99)
+
+    with pytest.raises(MetaoptError, match="cuda:99, which JAX does not have"):
+        _tensors.jax_device([Elsewhere()])
+
+
+def test_replicas_see_one_loss(monkeypatch):
+    for name, stand_in in {
+        "is_initialized": lambda: True,
+        "get_world_size": lambda: 2,
+        "all_reduce": lambda value: value.add_(5.0 / 2),
+    }.items():
+        monkeypatch.setattr(torch.distributed, name, stand_in)
+    loss = torch.tensor(1.0, dtype=torch.float64)
+    model = nn.ParameterList([torch.zeros(1)])
+    model[0].grad = torch.ones(1)
+    Optimizer(model, Polyak()).step(loss=loss)
+    assert model[0].item() == pytest.approx(-3.0) and loss == 1.0
+
+
+@pytest.mark.slow
+def test_only_the_bridge_needs_torch_and_turns_preallocation_off():
+    program = """
+import os, sys
+import metaopt
+metaopt.pretrained
+assert "torch" not in sys.modules and "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+sys.modules["torch"] = None
+try:
+    import metaopt.torch
+except ImportError as error:
+    print(error)
+del sys.modules["torch"]
+import metaopt.torch
+assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "XLA_PYTHON_CLIENT_PREALLOCATE"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert "needs PyTorch" in printed
