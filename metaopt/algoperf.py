@@ -135,20 +135,17 @@ def _build(source: str | Optimizer, trial: dict[str, Any], num_steps: int) -> Op
             f"Only a SPEC can take the hyperparameters {', '.join(trial)}. Pass a SPEC, or a "
             "function from the hyperparameters to the optimizer."
         )
-    options = [
-        (name.removeprefix("one_minus_"), 1 - value if name.startswith("one_minus_") else value)
-        for name, value in trial.items()
-    ]
-
-    def named_with(added: list[tuple[str, Any]]) -> resolve.NamedOptimizer:
-        target, given = specs.parse(source)
-        items = [f"{key}={specs.write_value(value)}" for key, value in [*given.items(), *added]]
-        return resolve.optimizer(f"{target}:{','.join(items)}" if items else target)
-
-    named = named_with([option for option in options if option[0] != "learning_rate"])
-    if named.name is not None and "learning_rate" in trial:  # a peak rate, as in a benchmark
-        return registry.scheduled(named.name, num_steps, trial["learning_rate"], **named.options)
-    return named_with(options).build()
+    target, options = specs.parse(source)
+    for name, value in trial.items():
+        option = name.removeprefix("one_minus_")
+        if option in options:
+            raise MetaoptError(f"The SPEC {source!r} and the hyperparameters set {option} twice.")
+        options[option] = value if option == name else 1 - value
+    if "learning_rate" in trial:
+        others = {key: value for key, value in options.items() if key != "learning_rate"}
+        if baseline := resolve.optimizer(specs.write(target, others)).name:
+            return registry.scheduled(baseline, num_steps, **options)  # as in a benchmark
+    return resolve.optimizer(specs.write(target, options)).build()
 
 
 def _layout(workload: Workload, params: Tree) -> Layout:
