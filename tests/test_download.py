@@ -1,5 +1,6 @@
 """The downloader and the published formats, against a server on loopback."""
 
+import dataclasses
 import gzip
 import hashlib
 import http.server
@@ -18,21 +19,25 @@ CONTENT = bytes(range(256)) * 400
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    """`serve(name, content, sent)` publishes a file, of which the server sends `sent`."""
+    """`serve(name, content, sent, then)` publishes a file; the server sends `sent`, then `then`."""
     monkeypatch.setenv("METAOPT_DATA", str(tmp_path))
     monkeypatch.setenv("METAOPT_OFFLINE", "0")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    replies = {}
+    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
+    replies, later = {}, {}
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            length, sent = replies.pop(self.path)
+            length, sent = replies[self.path]
+            replies[self.path] = later.pop(self.path, (length, sent))
             self.send_response(200 if sent else 404)
             self.send_header("Content-Length", str(length))
             self.end_headers()
             self.wfile.write(sent)
 
-    def publish(name, content, sent=None):
+    def publish(name, content, sent=None, then=None):
+        if then is not None:
+            later[f"/{name}"] = len(content), then
         replies[f"/{name}"] = len(content), content if sent is None else sent
         url = f"http://127.0.0.1:{server.server_port}/{name}"
         return download.RemoteFile(url, f"sha256:{hashlib.sha256(content).hexdigest()}", "set")
@@ -44,7 +49,7 @@ def serve(tmp_path, monkeypatch):
 
 
 def test_downloads_once_and_refuses_a_changed_file(serve, tmp_path):
-    remote = serve("a.bin", CONTENT)
+    remote = serve("a.bin", CONTENT, then=b"")
     assert download.read(remote) == download.read(remote) == CONTENT
     (tmp_path / "set" / "a.bin").write_bytes(b"other data")
     with pytest.raises(MetaoptError, match="fails its checksum"):
@@ -53,13 +58,27 @@ def test_downloads_once_and_refuses_a_changed_file(serve, tmp_path):
 
 @pytest.mark.parametrize(
     ("sent", "message"),
-    [(CONTENT[:999], "cut at 999"), (CONTENT[::-1], "checksum"), (b"", "404")],
+    [(CONTENT[:999], "999 bytes read"), (CONTENT[::-1], "checksum"), (b"", "404")],
     ids=["cut", "corrupt", "absent"],
 )
 def test_a_bad_reply_leaves_nothing(sent, message, serve, tmp_path):
     with pytest.raises(MetaoptError, match=f"{message}.*Save http"):
         download.read(serve("a.bin", CONTENT, sent))
     assert not list((tmp_path / "set").iterdir())
+
+
+def test_a_cut_reply_is_tried_again(serve):
+    assert download.read(serve("a.bin", CONTENT, CONTENT[:999], then=CONTENT)) == CONTENT
+
+
+def test_offline_reads_a_system_package_and_downloads_nothing(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("METAOPT_OFFLINE", "1")
+    remote = dataclasses.replace(serve("a.bin", CONTENT), system_folder=tmp_path / "system")
+    with pytest.raises(MetaoptError, match="METAOPT_OFFLINE is set"):
+        download.read(remote)
+    (tmp_path / "system").mkdir()
+    (tmp_path / "system" / "a.bin").write_bytes(CONTENT)
+    assert download.read(remote) == CONTENT
 
 
 def test_idx_images_are_resized_by_area(serve):

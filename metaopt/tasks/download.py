@@ -3,20 +3,17 @@
 import dataclasses
 import gzip
 import hashlib
-import http.client
 import os
-import tempfile
-import urllib.request
+import sys
 import zlib
 from pathlib import Path
-
-import rich.console
-import rich.progress
+from typing import Any
 
 from metaopt._util import files
 from metaopt._util.errors import MetaoptError
 
 _TIMEOUT_SECONDS = 20
+_RETRIES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +33,7 @@ class RemoteFile:
 
 
 def data_folder() -> Path:
-    return Path(os.environ.get("METAOPT_DATA") or files.cache_folder() / "data").expanduser()
+    return files.expand(os.environ.get("METAOPT_DATA") or files.cache_folder() / "data")
 
 
 def read(remote: RemoteFile) -> bytes:
@@ -57,7 +54,7 @@ def read(remote: RemoteFile) -> bytes:
         if os.environ.get("METAOPT_OFFLINE", "0") not in ("", "0"):
             raise OSError("METAOPT_OFFLINE is set")
         return _download(remote, target)
-    except (OSError, http.client.HTTPException) as error:
+    except (OSError, ValueError) as error:
         package = f", or run `apt install {remote.system_package}`" if remote.system_package else ""
         raise MetaoptError(
             f"The data set {remote.folder} is missing, and downloading it failed ({error}). "
@@ -78,22 +75,19 @@ def _checked_content(path: Path, remote: RemoteFile) -> bytes | None:
 
 
 def _download(remote: RemoteFile, target: Path) -> bytes:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    console = rich.console.Console(stderr=True)
-    with (
-        urllib.request.urlopen(remote.url, timeout=_TIMEOUT_SECONDS) as reply,
-        tempfile.TemporaryDirectory(dir=target.parent) as scratch,
-        rich.progress.Progress(console=console, transient=True) as progress,
-    ):
-        promised = int(reply.headers.get("Content-Length", 0))
-        bar = progress.add_task(f"Downloading {remote.name}", total=promised or None)
-        partial = Path(scratch) / remote.name
-        with partial.open("wb") as file:
-            while block := reply.read(1 << 16):
-                progress.advance(bar, file.write(block))
-            if file.tell() < promised:
-                raise OSError(f"the reply was cut at {file.tell():,} of {promised:,} bytes")
-        if (content := _checked_content(partial, remote)) is None:
-            raise OSError(f"the reply fails its checksum, {remote.checksum}")
-        partial.replace(target)
-    return content
+    import pooch  # slow to import
+
+    get = pooch.HTTPDownloader(
+        progressbar=sys.stderr.isatty(), chunk_size=1 << 16, timeout=_TIMEOUT_SECONDS
+    )
+
+    def get_checked(url: str, partial: str, store: Any) -> None:
+        # Not by pooch's registry, since a checksum may cover the unpacked content.
+        get(url, partial, store)
+        if _checked_content(Path(partial), remote) is None:
+            raise ValueError(f"the reply fails its checksum, {remote.checksum}")
+
+    urls = {remote.name: remote.url}
+    store = pooch.Pooch(target.parent, "", dict.fromkeys(urls), urls, retry_if_failed=_RETRIES)
+    store.fetch(remote.name, downloader=get_checked)
+    return read(remote)

@@ -12,6 +12,7 @@ from metaopt.tasks.from_files.options import Options
 from metaopt.tasks.from_files.reading import UNNAMED
 
 _MOST_CATEGORIES = 100
+_MINUS = "\u2212"
 _IDENTIFIER = re.compile(rf"(?i:(.*[\W_])?id|index)|.*[a-z]I[dD]|{UNNAMED}.*")
 # What people write for a date or a number. These read nothing: they tell text that pandas could
 # not read from categories.
@@ -19,7 +20,7 @@ _LIKE_DATE = (
     r"(\d{1,4}([-/.]\d\d?[-/.]|[- ][A-Za-z]{3,9}[- ])|[A-Za-z]{3,9} \d\d?, )\d{2,4}([ T].*)?"
 )
 _LIKE_NUMBER = (
-    r"[-+\u2212(]?[$€£¥]? ?-?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[-)]?(\s?[%$€£¥]| [^\d\s]{1,4})?"
+    rf"[-+{_MINUS}(]?[$€£¥]? ?-?[.,]?\d[\d.,' ]*([eE][-+]?\d+)?[-)]?( ?[%$€£¥]| [^\d ]{{1,4}})?"
 )
 
 
@@ -72,58 +73,62 @@ def read(column: pd.Series, options: Options, where: str) -> tuple[str, pd.Serie
     if column.dtype.kind in "mM":
         return "date", _seconds(column)
     if column.dtype.kind in "biuf":
-        return "numeric", _finite(column, where)
+        return "numeric", _checked(column, where)
     text = as_text(column, where)
     if isinstance(column.dtype, pd.CategoricalDtype):
         return "text", text
-    counts = text.value_counts()
-    distinct = counts.index.to_series().astype(object)  # Python's patterns know every script
-
-    def mostly(pattern: str) -> bool:
-        fits = distinct.str.fullmatch(pattern).to_numpy(bool)
-        share = counts[fits].sum() / max(counts.sum(), 1)
-        return share >= 0.9 or (share >= 0.5 and (~fits).sum() <= 3)
-
-    def first_unread(parsed: pd.Series) -> str:
-        unread = text[parsed.isna() & text.notna()]
-        return (
-            f"In {where}, row {unread.index[0]:,} has {unread.iloc[0][:60]!r}"
-            if len(unread)
-            else ""
-        )
-
-    or_else = (
-        f"To use it as it is, add categorical={column.name}; to leave it out, drop={column.name}."
-    )
-    if len(counts) and distinct.str.lower().isin(["true", "false"]).all():
+    counts = text.value_counts(sort=False)
+    if len(counts) and counts.index.str.lower().isin(["true", "false"]).all():
         return "numeric", text.str.lower().map({"true": 1.0, "false": 0.0}).astype(float)
-    if mostly(_LIKE_DATE):
-        dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
-        if options.date_format and first_unread(dates):
-            try:
-                dates = pd.to_datetime(text, format=options.date_format, errors="coerce", utc=True)
-            except (ValueError, re.error) as error:
-                raise MetaoptError(f"date_format is not valid: {error}.") from error
-        if problem := first_unread(dates):
-            raise MetaoptError(
-                f"{problem}, which is not a date of the form {options.date_format or '%Y-%m-%d'}. "
-                f"Give the form with an option such as date_format=%d/%m/%Y. {or_else}"
-            )
-        return "date", _seconds(dates)
-    if mostly(_LIKE_NUMBER):
-        # Under decimal=comma, pandas has left this column as text for a reason that is named here.
-        plain = text.str.replace(options.thousands or "", "").str.replace("\u2212", "-")
-        if options.decimal == ",":
-            plain = plain.str.replace(".", "?").str.replace(",", ".")
-        numbers = pd.to_numeric(plain, errors="coerce")
-        if problem := first_unread(numbers):
-            raise MetaoptError(
-                f"{problem}, which is not a plain number. Options say how numbers are written: "
-                "decimal=comma; thousands=comma, point or space; missing=TEXT "
-                f"for an empty cell. Units and further header rows must be removed. {or_else}"
-            )
-        return "numeric", _finite(numbers, where)
+    if _is_mostly(_LIKE_DATE, counts):
+        return "date", _seconds(_dates(text, options, where))
+    if _is_mostly(_LIKE_NUMBER, counts):
+        return "numeric", _checked(_numbers(text, options, where), where)
     return "text", text
+
+
+def _is_mostly(pattern: str, counts: pd.Series) -> bool:
+    """Whether nearly all cells fit, or most do and the others hold just a few words."""
+    fits = np.asarray(counts.index.str.fullmatch(pattern), bool)
+    share = counts[fits].sum() / max(counts.sum(), 1)
+    return share >= 0.9 or (share >= 0.5 and (~fits).sum() <= 3)
+
+
+def _dates(text: pd.Series, options: Options, where: str) -> pd.Series:
+    dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
+    if options.date_format and dates.count() < text.count():
+        try:
+            dates = pd.to_datetime(text, format=options.date_format, errors="coerce", utc=True)
+        except (ValueError, re.error) as error:
+            raise MetaoptError(f"date_format is not valid: {error}.") from error
+    advice = (
+        f"a date of the form {options.date_format or '%Y-%m-%d'}. Give the form with an option "
+        "such as date_format=%d/%m/%Y."
+    )
+    return _all_read(text, dates, where, advice)
+
+
+def _numbers(text: pd.Series, options: Options, where: str) -> pd.Series:
+    plain = text.str.replace(_MINUS, "-")
+    if options.thousands:  # only before a group of three digits
+        plain = plain.str.replace(rf"[{options.thousands}](\d{{3}})", r"\1", regex=True)
+    if options.decimal == ",":
+        plain = plain.mask(plain.str.contains(".", regex=False, na=False)).str.replace(",", ".")
+    advice = (
+        "a plain number. Options say how numbers are written: decimal=comma; thousands=comma, "
+        "point or space; missing=TEXT for an empty cell. Units and further header rows must go."
+    )
+    return _all_read(text, pd.to_numeric(plain, errors="coerce"), where, advice)
+
+
+def _all_read(text: pd.Series, values: pd.Series, where: str, advice: str) -> pd.Series:
+    if len(unread := text[values.isna() & text.notna()]):
+        raise MetaoptError(
+            f"In {where}, row {unread.index[0]:,} has {unread.iloc[0][:60]!r}, which is not "
+            f"{advice} To use the column as it is, add categorical={text.name}; to leave it out, "
+            f"drop={text.name}."
+        )
+    return values
 
 
 def as_text(column: pd.Series, where: str) -> pd.Series:
@@ -141,10 +146,16 @@ def _seconds(times: pd.Series) -> pd.Series:
     return (times - times.min()).dt.total_seconds()
 
 
-def _finite(column: pd.Series, where: str) -> pd.Series:
+def _checked(column: pd.Series, where: str) -> pd.Series:
     numbers = pd.Series(column.to_numpy(float, na_value=np.nan), column.index)
     if (is_infinite := np.isinf(numbers)).any():
         raise MetaoptError(
             f"In {where}, row {is_infinite.idxmax():,} is infinite. Empty that cell."
+        )
+    others, last = numbers.iloc[:-1].abs(), numbers.iloc[-1]
+    is_sum = np.isclose(last, numbers.iloc[:-1].sum(), rtol=1e-5, atol=0)
+    if is_sum and (others > 0).sum() >= 10 and abs(last) > others.max():
+        raise MetaoptError(
+            f"The last row of {where} is a total of the others. Remove it, or add footer=1."
         )
     return numbers

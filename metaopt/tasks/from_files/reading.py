@@ -75,6 +75,10 @@ def read(path: Path, form: str, options: Options) -> pd.DataFrame:
     table = table.iloc[: len(table) - options.footer]
     if table.empty:
         raise MetaoptError(f"{path} has no rows of data.")
+    if form == "jsonl" and not options.target and pd.isna(table.iloc[0, -1]) is True:
+        raise MetaoptError(
+            f"The records of {path} differ in their keys. Add the option target=KEY."
+        )
     return table
 
 
@@ -144,9 +148,8 @@ def _csv(path: Path, file: IO[bytes], form: str, options: Options) -> _Pieces:
         file,
         names=[str(n + 1) for n in range(len(header))] if options.header is False else None,
         na_values=["", *options.missing],
-        decimal=options.decimal or ".",
-        thousands=options.thousands,
-        dtype=dict.fromkeys(as_text, str),
+        # The reader's own decimal="," would also accept a point, and take 1.234 for about 1.
+        dtype=str if options.decimal == "," or options.thousands else dict.fromkeys(as_text, str),
         chunksize=max(_CELLS_AT_ONCE // len(header), _FIRST_ROWS),
         **({"low_memory": False} if sep else {}),
     ) as reader:

@@ -24,7 +24,6 @@ def task(path: Path, form: str, options: Options) -> Supervised:
     names = list(options.target or table.columns[-1:])
     if len(table.columns) <= len(names):
         raise MetaoptError(f"{path} has no column besides its target, and a task needs features.")
-    _check_no_total(path, table)
 
     y = pd.concat([_target_values(path, table[name], options) for name in names], axis=1).dropna()
     target_name = ", ".join(map(repr, names))
@@ -86,18 +85,3 @@ def _features(
 def _listed(names: list[str]) -> str:
     more = len(names) - _MOST_NAMES_SHOWN
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _check_no_total(path: Path, table: pd.DataFrame) -> None:
-    for name in table.select_dtypes("number"):
-        values = table[name].to_numpy(float, na_value=0.0)
-        others, last = values[:-1], values[-1]
-        if (
-            np.count_nonzero(others) >= 10
-            and abs(last) > abs(others).max()
-            and np.isclose(last, others.sum(), 1e-5, 0)
-        ):
-            raise MetaoptError(
-                f"The last row of {path} is a total: its {name!r} is the sum of the others. "
-                "Remove it, or add the option footer=1."
-            )

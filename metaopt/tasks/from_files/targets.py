@@ -30,7 +30,7 @@ def read(y: np.ndarray, kind: str | None, where: str) -> Target:
     y = y.reshape(len(y), -1)
     is_text = y.dtype.kind in "OSU"
     if (y == y[0]).all():
-        raise MetaoptError(f"{where} is the same in every row, so there is nothing to predict.")
+        raise MetaoptError(f"{where} is the same in every row. Choose another target.")
     if kind == "numbers" and is_text:
         raise MetaoptError(f"{where} holds text such as {str(y[0, 0])!r}, not numbers.")
     if kind == "numbers":
