@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import jax
 import pytest
@@ -6,6 +7,7 @@ from helpers import DATA
 
 import metaopt
 from metaopt import cli
+from metaopt.benchmark.report import html
 
 
 @pytest.mark.parametrize(
@@ -47,16 +49,36 @@ def test_bad_input_is_one_message_before_any_compiling(
     assert re.search(message, line), line
 
 
-def test_version_list_and_help(capsys):
+def test_version_and_list(capsys):
     assert cli.main(["--version"]) == cli.main(["list"]) == 0
+    version, *lines = capsys.readouterr().out.splitlines()
+    assert version == f"metaopt {metaopt.__version__}"
+    entries = {words[0]: words[1:] for line in lines if line[:1] == " " and (words := line.split())}
+    assert entries["digits_mlp"][:4] == ["2,410", "digits", "quick", "meta_train"]
+    assert {"muon", "adan", "pes", "pretrained"} <= entries.keys() and all(entries.values())
+    assert not {"dpsgd", "sophia"} & entries.keys()
+
+
+@pytest.mark.parametrize("command", ["train", "benchmark", "report", "import", "demo"])
+def test_help_names_each_value(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        cli.main(["train", "--help"])
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == f"metaopt {metaopt.__version__}"
-    assert ["digits_mlp", "2,410", "digits", "quick", "meta_train"] in [
-        line.split() for line in lines
-    ]
-    assert any("--checkpoint-every" in line for line in lines)
+        cli.main([command, "--help"])
+    text = capsys.readouterr().out
+    assert not re.search(r"\b(X|STR|INT|None)\b|>>>", text)
+    assert ("[FILE.toml]" in text) == (command in ("train", "benchmark"))
+
+
+@pytest.mark.parametrize(("out", "folder"), [("~/merged", "home/merged"), ("~tilde", "~tilde")])
+def test_a_tilde_in_a_path(out, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(html, "render", lambda results: "")
+    shutil.copytree(DATA / "format_1", tmp_path / "home/old")
+    shutil.copy(DATA / "reference/mlp.msgpack", tmp_path / "home")
+    assert cli.main(["report", "~/old", f"--out={out}"]) == 0
+    assert cli.main(["import", "~/mlp.msgpack", "--arch", "mlp", f"--out={out}/w"]) == 0
+    assert {"results.json", "w"} <= {path.name for path in (tmp_path / folder).iterdir()}
+    assert not (tmp_path / "~").exists()
 
 
 def test_import_and_never_overwrite_other_weights(tmp_path):

@@ -62,6 +62,11 @@ def parameters(name, **options):
     return trees.size(jax.eval_shape(tasks.get(name, **options).representative().init, KEY)[0])
 
 
+@pytest.mark.slow
+def test_the_listed_sizes_are_true():
+    assert {name: parameters(name) for name in tasks.names()} == catalog.PARAMETERS
+
+
 def test_sizes():
     assert parameters("fashion8_mlp32") == 65 * 32 + 33 * 10
     assert parameters("digits_mlp", width=2) == 65 * 64 + 65 * 10

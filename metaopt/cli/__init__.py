@@ -21,6 +21,20 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the `metaopt` command, and returns its exit status.
+
+    The status is 0 on success, 1 if an optimizer failed in a benchmark, 2 for bad input, and 130
+    for a run that was interrupted.
+
+    Args:
+        arguments: The words after `metaopt`. Default: those of this process.
+
+    Examples:
+        >>> from metaopt import cli
+        >>> cli.main(["--version"])  # doctest: +ELLIPSIS
+        metaopt ...
+        0
+    """
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name == "--version":
         print(f"metaopt {metaopt.__version__}")

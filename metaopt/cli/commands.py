@@ -1,21 +1,23 @@
-"""What each command does."""
+"""What each command does. `metaopt` imports a part when it is first used, so `list` is quick."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
+from tyro.conf import arg
 
-from metaopt import benchmark, demo, devices, learned, outer_train
+import metaopt
 from metaopt._config import specs
 from metaopt._config.settings import Settings
-from metaopt._util import processes
-from metaopt.benchmark.report import export
-from metaopt.cli import flags, listing
+from metaopt._util import files, processes
+from metaopt.cli import flags
 
 _STOPPED_EARLY = 130
+_Folder = Annotated[str, arg(metavar="DIR")]
 
 
 def run(name: str, arguments: list[str]) -> int:
@@ -32,18 +34,18 @@ def run(name: str, arguments: list[str]) -> int:
     return tyro.cli(simple[name], args=arguments, prog=f"metaopt {name}")
 
 
-def _prepare(command: str, kind: type[Settings], arguments: list[str]) -> tuple[Any, str]:
+def _prepare(command: str, kind: type[Settings], arguments: list[str]) -> tuple[Any, Path]:
     file, out, hosts, given = flags.parse(command, kind, arguments)
     settings: Any = kind.of(file, given)
     wanted = settings.devices and -(-settings.devices // max(hosts.processes or 1, 1))
-    devices.configure(cpu_devices=wanted)
-    devices.connect(**dataclasses.asdict(hosts))
-    return settings, out
+    metaopt.devices.configure(cpu_devices=wanted)
+    metaopt.devices.connect(**dataclasses.asdict(hosts))
+    return settings, files.expand(out)
 
 
 def _train(arguments: list[str]) -> int:
-    recipe, out = _prepare("train", outer_train.Recipe, arguments)
-    result = outer_train.train(recipe, out=out)
+    recipe, out = _prepare("train", metaopt.Recipe, arguments)
+    result = metaopt.train(recipe, out=out)
     if not result.finished:
         print(f"Saved at outer step {result.step}. The same command continues.", file=sys.stderr)
         return _STOPPED_EARLY
@@ -52,42 +54,55 @@ def _train(arguments: list[str]) -> int:
     return 0
 
 
-def _show(results: benchmark.Results, folder: str | Path) -> int:
+def _show(results: "metaopt.benchmark.Results", folder: Path) -> int:
+    from metaopt.benchmark.report import export
+
     if processes.is_main_process():
         export.show(results)
-        print(f"\nReport: {Path(folder) / 'report.html'}")
+        print(f"\nReport: {folder / 'report.html'}")
     return 1 if results.failures else 0
 
 
 def _benchmark(arguments: list[str]) -> int:
-    settings, out = _prepare("benchmark", benchmark.Settings, arguments)
-    return _show(benchmark.run(settings, out=out), out)
+    settings, out = _prepare("benchmark", metaopt.benchmark.Settings, arguments)
+    return _show(metaopt.benchmark.run(settings, out=out), out)
 
 
-def _demo(out: str = "runs/demo") -> int:
+def _demo(out: _Folder = "runs/demo") -> int:
     """Meta-trains an optimizer from scratch, and benchmarks it on fresh seeds.
 
     Args:
         out: The output folder.
     """
-    devices.configure()
-    status = _show(demo.run(out), out)
-    print(f"Curves: tensorboard --logdir {out}")
+    metaopt.devices.configure()
+    status = _show(metaopt.demo.run(folder := files.expand(out)), folder)
+    print(f"Curves: tensorboard --logdir {folder}")
     return status
 
 
-def _report(folders: tyro.conf.Positional[list[str]], out: str | None = None) -> int:
+def _report(
+    folders: Annotated[
+        tyro.conf.Positional[list[str]], arg(metavar="DIR [DIR ...]", help_behavior_hint="")
+    ],
+    out: Annotated[str | None, arg(metavar="DIR", help_behavior_hint="")] = None,
+) -> int:
     """Merges benchmarks that are comparable, and writes their report.
 
     Args:
         folders: Benchmark folders.
         out: The output folder. Default: the folder itself, or runs/report for several.
     """
-    _show(benchmark.report(*folders, out=out), export.report_folder(folders, out))
+    from metaopt.benchmark.report import export
+
+    _show(export.report(*folders, out=out), export.report_folder(folders, out))
     return 0
 
 
-def _import(file: tyro.conf.Positional[str], arch: str, out: str = "optimizer.safetensors") -> int:
+def _import(
+    file: Annotated[tyro.conf.Positional[str], arg(metavar="FILE")],
+    arch: Annotated[str, arg(metavar="SPEC")],
+    out: Annotated[str, arg(metavar="FILE")] = "optimizer.safetensors",
+) -> int:
     """Converts published Flax weights to a weight file.
 
     Args:
@@ -96,12 +111,15 @@ def _import(file: tyro.conf.Positional[str], arch: str, out: str = "optimizer.sa
         out: The weight file to write.
     """
     name, options = specs.parse(arch)
-    learned.import_weights(file, name, out, **options)
+    source = os.fspath(files.expand(file)) if file.startswith("~") else file
+    metaopt.learned.import_weights(source, name, files.expand(out), **options)
     print(f"Saved {out}.")
     return 0
 
 
 def _list() -> int:
     """Shows the optimizers, estimators, tasks and suites."""
+    from metaopt.cli import listing
+
     listing.show()
     return 0

@@ -9,17 +9,33 @@ import tyro
 from metaopt._config.settings import Settings
 
 _OPTIONAL_POSITIONAL: Any = Annotated[str | None, tyro.conf.Positional]
+# What `--help` calls a flag's value, where the last word of the flag would not do.
+_VALUE_NAMES = {
+    key: value
+    for value, keys in {
+        "SPEC": "optimizer optimizers references tasks validate_tasks estimator outer_optimizer",
+        "WEIGHTS": "init_from",
+        "PART": "frozen",
+        "STEPS": "window min_horizon max_horizon horizons validate_every checkpoint_every "
+        "steps_per_dispatch",
+        "COUNT": "pairs seeds tuning_seeds trials devices keep_checkpoints eval_batches",
+        "FACTOR": "max_budget widths",
+    }.items()
+    for key in keys.split()
+}
 
 
 @dataclasses.dataclass
 class Hosts:
     """Several hosts. Under SLURM, Open MPI or a TPU pod these are detected."""
 
-    coordinator: str | None = None
-    """host:port of process 0."""
-    processes: int | None = None
+    coordinator: Annotated[
+        str | None, tyro.conf.arg(metavar="HOST:PORT", help_behavior_hint="")
+    ] = None
+    """Where process 0 listens."""
+    processes: Annotated[int | None, tyro.conf.arg(metavar="COUNT", help_behavior_hint="")] = None
     """The number of processes."""
-    process_id: int | None = None
+    process_id: Annotated[int | None, tyro.conf.arg(metavar="INDEX", help_behavior_hint="")] = None
     """This one's number, from 0."""
 
 
@@ -30,7 +46,12 @@ def parse(
     fields: list[Any] = [
         (
             "file",
-            _flag(_OPTIONAL_POSITIONAL, "FILE.toml", "Flags override it.", ""),
+            _flag(
+                _OPTIONAL_POSITIONAL,
+                "[FILE.toml]",
+                "A file of these settings. Flags override it.",
+                "",
+            ),
             None,
         ),
         ("out", _flag(str, "DIR", "The output folder.", f"runs/{command}"), f"runs/{command}"),
@@ -43,7 +64,9 @@ def parse(
             if typing.get_origin(field.annotation) is typing.Literal
             else ()
         )
-        metavar = "|".join(choices) or ("X [X ...]" if is_list else "X")
+        metavar = "|".join(choices) or _VALUE_NAMES.get(name, name.split("_")[-1].upper())
+        metavar = "true|false" if field.annotation is bool else metavar
+        metavar += f" [{metavar} ...]" if is_list else ""
         kind = (list[str] if is_list else str) | None
         fields.append((name, _flag(kind, metavar, field.description or "", default), None))
     hosts = dataclasses.field(default_factory=Hosts)
@@ -56,9 +79,8 @@ def parse(
             joined[-1] += f"={argument}"
         else:
             joined.append(argument)
-    parsed = vars(
-        tyro.cli(flags, args=joined, prog=f"metaopt {command}", description=settings.__doc__)
-    )
+    summary = (settings.__doc__ or "").partition("\n\n")[0]
+    parsed = vars(tyro.cli(flags, args=joined, prog=f"metaopt {command}", description=summary))
     given = {name: parsed[name] for name in settings.model_fields if parsed[name] is not None}
     return parsed["file"], parsed["out"], parsed["hosts"], given
 

@@ -1,31 +1,65 @@
 """The output of `metaopt list`."""
 
-import textwrap
+import functools
+import inspect
+from collections.abc import Mapping
 
-import jax
-
-from metaopt import baselines, estimators, learned, tasks
-from metaopt._util import trees
-from metaopt.baselines import registry, schedules
+import metaopt
+from metaopt import baselines, estimators, learned
+from metaopt._util.errors import MetaoptError
+from metaopt.baselines import from_optax, registry, schedules
 from metaopt.tasks import catalog
+
+_SUITES = {
+    "quick": "For trying things",
+    "meta_train": "For meta-training",
+    "meta_valid": "For choosing designs and checkpoints",
+    "held_out": "For final figures only",
+    "large": "Published data sets, for accelerators",
+}
 
 
 def show() -> None:
-    from_optax = sorted(set(registry.all_names()) - set(baselines.names()))
-    sections = {
-        "Hand-designed optimizers": baselines.names(),
-        "From optax": from_optax,
-        "Schedules": list(schedules.REGISTRY),
-        "Learned optimizers": ["pretrained", *learned.names()],
-        "Estimators": estimators.names(),
-        "Suites": [f"{name}@{catalog.SUITE_VERSION}" for name in tasks.suite_names()],
+    others = {
+        name: factory
+        for name, factory in sorted(from_optax.factories().items())
+        if name not in baselines.names() and _is_usable(name)
     }
-    for title, names in sections.items():
-        print(f"{title}\n{textwrap.indent(textwrap.fill(' '.join(names), 96), '  ')}\n")
-    print(f"{'Tasks':<27}{'parameters':>11}  {'data':<16}suites")
-    key = jax.eval_shape(jax.random.key, 0)
+    sections: dict[str, Mapping[str, object]] = {
+        "Hand-designed optimizers": registry.REGISTRY,
+        "From optax": others,
+        "Schedules": schedules.REGISTRY,
+        "Learned optimizers": {"pretrained": metaopt.pretrained, **learned.registry.REGISTRY},
+        "Estimators": estimators.REGISTRY,
+    }
+    for title, entries in sections.items():
+        print(title)
+        for name, entry in entries.items():
+            print(f"  {name:<24} {_first_line(entry)}".rstrip())
+        print()
+    print("Suites")
+    for name, members in catalog.SUITES.items():
+        print(f"  {f'{name}@{catalog.SUITE_VERSION}':<25}{_SUITES[name]}: {len(members)} tasks.")
+    print(f"\n{'Tasks':<27}{'parameters':>11}  {'data':<16}{'suites':<18}model")
     for name, family in catalog.TASKS.items():
-        size = trees.size(jax.eval_shape(family.representative().init, key)[0])
-        data = family.dataset.name if isinstance(family, catalog.Supervised) else "none"
+        if isinstance(family, catalog.Supervised):
+            data, model = family.dataset.name, family.model_name
+        else:
+            data, model = "none", f"the {family.function.__name__} function"
         suites = " ".join(suite for suite, members in catalog.SUITES.items() if name in members)
-        print(f"  {name:<25}{size:>11,}  {data:<16}{suites}".rstrip())
+        print(f"  {name:<25}{catalog.PARAMETERS[name]:>11,}  {data:<16}{suites:<18}{model}")
+
+
+def _is_usable(name: str) -> bool:
+    try:
+        baselines.get(name, learning_rate=0.01)
+    except MetaoptError:
+        return False
+    return True
+
+
+def _first_line(entry: object) -> str:
+    if isinstance(entry, functools.partial):  # as optax makes nadam from adam
+        fixed = ", ".join(f"{key}={value}" for key, value in entry.keywords.items())
+        return f"{_first_line(entry.func).removesuffix('.')}, with {fixed}."
+    return (inspect.getdoc(entry) or "").partition("\n")[0]

@@ -151,3 +151,22 @@ SUITES = {
     "held_out": tuple(_HELD_OUT),
     "large": tuple(_LARGE),
 }
+
+# Written out, since tracing every model would make `metaopt list` take seconds. A test checks them.
+PARAMETERS = {
+    "quadratic": 32, "linear_regression": 264, "digits_mlp": 2_410, "mixture_mlp": 3_752,
+    "teacher_mlp": 2_788, "teacher_residual": 5_746, "china_autoencoder": 4_224,
+    "china_pixels": 2_211, "digits_convnet": 2_698, "manual_window_mlp": 8_208,
+    "manual_transformer": 9_840, "markov_gru": 3_256, "ratings_embedding": 1_536,
+    "spirals_mlp": 5_044, "digits_autoencoder": 13_064, "mixture_residual": 9_512,
+    "teacher_wide_mlp": 14_792, "markov_transformer": 18_384, "manual_gru": 17_520,
+    "friedman_mlp": 4_929, "shapes_mlp": 31_530, "shapes_convnet": 9_802,
+    "shapes_resnet": 6_114, "shapes_vit": 9_898, "shapes_mixer": 6_330,
+    "flower_autoencoder": 22_628, "flower_vae": 15_612, "flower_pixels": 10_627,
+    "sorting_transformer": 10_976, "source_lstm": 21_024, "source_transformer": 113_632,
+    "fashion_convnet": 824_458, "mnist_autoencoder": 2_837_314, "cifar10_resnet": 3_326_026,
+    "cifar10_vit": 2_689_738, "shakespeare_lstm": 1_648_736,
+    "shakespeare_transformer": 10_812_768, "fashion8_mlp32": 2_410, "fashion_mlp128": 101_770,
+    "mnist_mlp128": 101_770, "digits_dropout_mlp": 8_970, "cancer_logistic": 62,
+    "wine_mlp": 275, "diabetes_mlp": 385, "rosenbrock": 8, "rastrigin": 16, "ackley": 16,
+}  # fmt: skip

@@ -26,9 +26,19 @@ _MOST_TASK_COLUMNS = 6
 def report(*folders: files.PathLike, out: files.PathLike | None = None) -> Results:
     """Merges benchmarks that are comparable, and writes their report.
 
-    `out` defaults to the folder itself when there is one, and else to `runs/report`.
+    Args:
+        *folders: Benchmark folders, or their `results.json` files.
+        out: Default: the folder itself when there is one, and else `runs/report`.
+
+    Examples:
+        >>> from metaopt import benchmark
+        >>> fixed = "sgd:learning_rate=0.1"
+        >>> settings = {"tasks": "quadratic", "steps": 2, "seeds": 1, "progress": False}
+        >>> _ = benchmark.run(optimizers=fixed, references=fixed, out="a", **settings)
+        >>> benchmark.report("a", out="merged").optimizers
+        ['sgd:learning_rate=0.1']
     """
-    merged = stored.merge(folders)
+    merged = stored.merge([files.expand(folder) for folder in folders])
     folder = report_folder(folders, out)
     with files.exclusive(folder):
         write(merged, folder)
@@ -36,8 +46,8 @@ def report(*folders: files.PathLike, out: files.PathLike | None = None) -> Resul
 
 
 def report_folder(folders: Sequence[files.PathLike], out: files.PathLike | None) -> Path:
-    is_alone = len(folders) == 1 and Path(folders[0]).is_dir()
-    return Path(out or (folders[0] if is_alone else "runs/report"))
+    is_alone = len(folders) == 1 and files.expand(folders[0]).is_dir()
+    return files.expand(out or (folders[0] if is_alone else "runs/report"))
 
 
 def _keep_earlier_results(results: Results, folder: Path) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jinja2
 
-from metaopt.benchmark import records
 from metaopt.benchmark.report import tables
 from metaopt.benchmark.report.plots import Plots
 from metaopt.benchmark.results import Results
@@ -19,14 +18,28 @@ def render(results: Results) -> str:
     record, plots = results.record, Plots(results)
     source = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     setup = record.settings.model_dump() | record.hardware | record.versions
-    has_speedups = bool(results.ranking()[0].by_task)
+    has_speedups = tables.has_speedups(results) and bool(results.ranking()[0].by_task)
+    tasks = [
+        (
+            t,
+            _embedded(plots.task(t)),
+            tables.task_details(results, t),
+            tables.task_scores(results, t),
+        )
+        for t in record.tasks
+    ]
     return jinja2.Template(source, autoescape=True).render(
         settings=record.settings,
-        score=records.score_name(record.settings),
+        score=tables.score_label(results),
         rankings=tables.rankings(results),
-        ranking_plot=_embedded(plots.ranking(record.references[0])),
+        has_speedups=has_speedups,
+        ranking_plot=has_speedups and _embedded(plots.ranking(record.references[0])),
         failures=results.failures,
-        tasks=[(tables.task_details(results, t), _embedded(plots.task(t))) for t in record.tasks],
+        tasks=tasks,
         profile_plot=has_speedups and _embedded(plots.profile()),
-        setup=tables.Table("", ["setting", "value"], [[k, str(v)] for k, v in setup.items()]),
+        setup=tables.Table("", ["setting", "value"], [[k, _text(v)] for k, v in setup.items()]),
     )
+
+
+def _text(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)

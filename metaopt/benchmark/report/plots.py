@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, NullLocator
 
 from metaopt.benchmark import records, scoring
 from metaopt.benchmark.records import Outcome, TaskRecord
@@ -107,12 +107,19 @@ class Plots:
                 axes.set(xlabel="step", title=f"{split} {metric}")
                 _draw_curves(axes, outcome, f"{split}/{metric}", self._style(name))
             self._draw_tuning(rates, budget, outcome, self._style(name))
-        rates.set(xlabel="learning rate", title="sensitivity to the rate")
+        rates.set(xlabel="learning rate", title=f"{settings.split} {metric} by rate")
         budget.set(xlabel="trials", title="expected best of that many trials")
+        budget.xaxis.set_major_locator(MaxNLocator(integer=True))
         if any(outcome.trials for outcome in outcomes.values()):
             _logarithmic(rates, "x", base=10)
         curves = (o.curves[records.score_name(settings)] for o in outcomes.values())
         _frame(figure.axes, [np.array(rows, float) for rows in curves], metric == "loss")
+        if not any(outcome.trials for outcome in outcomes.values()):
+            rates.remove()
+            budget.remove()
+        if not valid.lines:
+            valid.set_axis_off()
+            valid.text(0.5, 0.5, "no validation data", ha="center", transform=valid.transAxes)
         return self._svg(figure)
 
     def _draw_tuning(
@@ -150,10 +157,28 @@ def _frame(all_axes: Iterable[Axes], curves: list[np.ndarray], is_loss: bool) ->
             axes.set_ylim(0.93 * axes.dataLim.ymin, 1.1 * min(starts[0], axes.dataLim.ymax))
 
 
+class _RoundTicks(Locator):
+    """On a log axis of any span: the roundest numbers of which at least four are in view."""
+
+    def __init__(self, base: int) -> None:
+        self._choices = [LogLocator(base, numticks=8)]
+        self._choices += [
+            LogLocator(10, subs, numticks=99) for subs in ((1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7))
+        ]
+
+    def __call__(self) -> Any:
+        assert self.axis is not None
+        low, high = sorted(self.axis.get_view_interval())
+        for choice in self._choices:
+            ticks = np.asarray(choice.tick_values(low, high))
+            if len(ticks := ticks[(ticks >= low) & (ticks <= high)]) >= 4:
+                return ticks
+        return [tick for tick in MaxNLocator(5).tick_values(low, high) if low <= tick <= high]
+
+
 def _logarithmic(axes: Axes, which: str, base: int) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
-    is_narrow = which == "y" and axes.dataLim.ymax < 300 * axes.dataLim.ymin
-    axis.set_major_locator(LogLocator(base, subs=(1, 2, 3, 5) if is_narrow else (1,)))
+    axis.set_major_locator(_RoundTicks(base))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
