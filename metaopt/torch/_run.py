@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypedDict
 
@@ -17,7 +16,7 @@ from metaopt._cpu import route
 from metaopt._util import trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, OptState, Scalar
+from metaopt.base import Optimizer, OptState, Scalar, as_optax
 from metaopt.baselines.wrappers import Wrapper
 from metaopt.layout import Layout
 from metaopt.torch import _modules, _tensors
@@ -52,7 +51,8 @@ class _Scaled(Wrapper):
     scale: Scalar = 1.0
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        return self._around(num_steps, after=functools.partial(optax.tree.scale, self.scale))
+        inner = as_optax(self.optimizer, num_steps, self.layout)
+        return optax.chain(inner, optax.scale(self.scale))
 
 
 def placement(params: Params) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
