@@ -1,7 +1,9 @@
 import csv
 import json
+import re
 import shutil
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -9,7 +11,8 @@ from helpers import DATA, ROOT, assert_close, scalars
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from metaopt import MetaoptError, base, benchmark
+from metaopt import MetaoptError, base, benchmark, tasks
+from metaopt._util import progress
 from metaopt.benchmark.sweep import Sweep
 
 SLOW = "sgd:learning_rate=0.02"
@@ -40,6 +43,17 @@ class Charged(TwoSteps):
 class Broken(base.Optimizer):
     def rule(self, num_steps):
         raise RuntimeError("no rule today")
+
+
+class Huge(tasks.Task):
+    def init(self, key):
+        return jax.numpy.zeros((10**6, 10**6)), None
+
+    def batch(self, data, key, split="train"):
+        return ()
+
+    def loss(self, params, model_state, batch, key, training=True):
+        return params.sum(), (None, {})
 
 
 @pytest.fixture(scope="module")
@@ -182,3 +196,57 @@ def test_other_widths(tmp_path):
 def test_committed_results_belong_to_their_files(path):
     results = benchmark.Results.read(path.with_suffix(""))
     assert results.settings == benchmark.Settings.read(path) and not results.failures
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"eval_batches": 1e6}, "--eval-batches.* to 100,000"),
+        ({"seeds": 1e9}, "--seeds.* to 10,000"),
+        ({"tuning_seeds": 1e9}, "--trials times --tuning-seeds"),
+        ({"steps": 2e9}, "--steps.* to 100,000,000"),
+        ({"horizons": [5, 2e9]}, "--horizons.* to 100,000,000"),
+        ({"tasks": Huge()}, r"needs about [\d,.]+ GiB"),
+        ({"precision": "best"}, "--precision.*highest"),
+    ],
+)
+def test_a_benchmark_that_cannot_run_is_refused_at_once(change, message, tmp_path):
+    with pytest.raises(MetaoptError, match=message):
+        benchmark.run(optimizers="sgd", out=tmp_path / "out", **COMMON | change)
+    assert not (tmp_path / "out").exists()
+
+
+def test_results_beyond_the_limits_still_open(tmp_path):
+    stored = json.loads((DATA / "format_1/results.json").read_text())
+    stored["settings"] |= {"eval_batches": 10**6, "tuning_seeds": 10**9}
+    (tmp_path / "results.json").write_text(json.dumps(stored))
+    settings = benchmark.Results.read(tmp_path).settings
+    assert (settings.eval_batches, settings.precision) == (10**6, "default")
+
+
+@pytest.mark.slow
+def test_precision_reaches_the_programs_the_cache_and_the_results(tmp_path, monkeypatch):
+    seen, train = [], Sweep.train
+
+    def watched(self, *arguments, **options):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return train(self, *arguments, **options)
+
+    def run(**changes):
+        return benchmark.run(optimizers=SLOW, max_budget=1, out=tmp_path, **COMMON | changes)
+
+    monkeypatch.setattr(Sweep, "train", watched)
+    run(), run(precision="Highest"), run()
+    with jax.default_matmul_precision("high"):
+        assert run().settings.precision == "high"
+    assert seen == [None, "highest", "high"]
+    with pytest.raises(MetaoptError, match="precision is 'default', not 'high'"):
+        benchmark.report(tmp_path, DATA / "format_1/results.json", out=tmp_path / "merged")
+
+
+def test_progress_moves_within_a_cell(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    options = {"steps": 40_000, "max_budget": 1, "progress": True}
+    benchmark.run(optimizers=SLOW, out=tmp_path, **COMMON | options)
+    shares = re.findall(r"0/2  ETA .* on bowl.py:task: (\d+)", capsys.readouterr().err)
+    assert shares == ["25", "50", "75", "99"]

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -26,6 +28,8 @@ BENCHMARK = f"benchmark --optimizers sgd --references sgd --tasks {TASK}".split(
 BENCHMARK += ["--steps=8", "--seeds=3", "--devices=2"]
 ENDLESS = ["--outer-steps", 10**6]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start():
@@ -38,7 +42,8 @@ def start():
     yield start_one
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
+        process.stdout.close()
 
 
 def finish(process, status=0):
@@ -109,3 +114,41 @@ def test_two_hosts_benchmark_like_one(start, tmp_path):
         json.loads((tmp_path / n / "results.json").read_text())["cells"][0] for n in ("one", "two")
     )
     assert_close(one["outcome"]["curves"], two["outcome"]["curves"])
+
+
+def test_a_reader_that_leaves_stops_the_run_after_it_has_saved(start, tmp_path):
+    process = start(*TRAIN, *ENDLESS, "--checkpoint-every", 10**6, "--out", tmp_path)
+    process.stdout.close()
+    assert process.wait(timeout=240) == 130
+    assert latest(tmp_path) > 0 and stored_theta(tmp_path)
+
+
+def test_ctrl_c_while_compiling_exits_with_130(start, tmp_path):
+    environment = {"JAX_ENABLE_COMPILATION_CACHE": "0", "JAX_LOG_COMPILES": "1"}
+    command = ["train", "--tasks=quadratic", "--devices=1", "--outer-steps=1", "--out", tmp_path]
+    process = start(*command, env=os.environ | environment)
+    assert any("MLIR module conversion jit(update)" in line for line in process.stdout)
+    for _ in range(2):
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+    assert "Interrupted" in finish(process, 130)
+
+
+def test_a_damaged_entry_of_the_compilation_cache_is_repaired_once(tmp_path):
+    script = "import jax, metaopt; metaopt.devices.configure(); print(jax.jit(abs)(-2))"
+    environment = os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+    def run():
+        command = [sys.executable, "-c", script]
+        return subprocess.check_output(
+            command, env=environment, stderr=subprocess.STDOUT, text=True
+        )
+
+    assert run() == "2\n"
+    (entry,) = tmp_path.glob("jit_abs-*")
+    entry.write_bytes(entry.read_bytes()[:50])
+    assert "Replacing the compilation cache's damaged entry" in run()
+    assert run() == "2\n" and entry.stat().st_size > 50

@@ -58,7 +58,9 @@ class Mesh:
 
     def jit(self, function: Callable[..., Tree], **options: Any) -> jax.stages.Wrapped:
         """`jax.jit`, on the route of these devices."""
-        return jax.jit(route.compiled_for(self.platform, function), **options)
+        routed = route.compiled_for(self.platform, function)
+        routed.__name__ = getattr(function, "func", function).__name__  # a partial has no name
+        return jax.jit(routed, **options)
 
     def compiler_options(self, **hints: Any) -> dict[str, Any]:
         return compiler.compiler_options(**hints) if self.on_cpu else {}

@@ -79,6 +79,7 @@ class Sweep:
         points = curve_steps(horizon) if curves else [horizon]
         splits = workload.family.splits if curves else (workload.settings.split,)
         period = int(np.clip(_UPDATES_PER_REPORT // (workload.parameters + 1), *_STEPS_PER_REPORT))
+        period -= period % _ACCELERATOR_STEPS_PER_CALL
         results: list[Scores] = []
 
         def note_progress(marker: jax.Array, steps: int) -> None:

@@ -50,7 +50,7 @@ class Workload:
         self.shapes: Weights = jax.eval_shape(self.task.init, self.key_shape)
         self.parameters = trees.size(self.shapes[0])
         self._init_all = self.over_runs(lambda base, seed: self.task.init(seed_key(base, seed, 0)))
-        self._evaluate_all = self.over_runs(self._mean_scores)
+        self.evaluate_all = self.over_runs(self._mean_scores)
         # A copy for each call would take as long as a few steps of a small model.
         self._on_devices = functools.lru_cache(_CACHED_COUNTS)(
             lambda numbers: mesh.replicate(np.array(numbers, np.int32))
@@ -97,7 +97,7 @@ class Workload:
         batches = self.settings.eval_batches
         batches = batches if is_final else -(-batches // _CURVE_THINNING)
         counts = self.counts(self.family.splits.index(splits[0]), len(splits), batches)
-        return self._evaluate_all((self._batches, counts), weights)
+        return self.evaluate_all((self.batches, counts), weights)
 
     def read_scores(
         self, evaluations: list[dict[str, jax.Array]], splits: tuple[str, ...]
@@ -112,7 +112,7 @@ class Workload:
         return [dict(zip(columns, run, strict=True)) for run in zip(*columns.values(), strict=True)]
 
     @functools.cached_property
-    def _batches(self) -> Tree:
+    def batches(self) -> Tree:
         """Fixed batches, indexed by split and then by number."""
         return self.mesh.replicate(jax.jit(self._draw_batches)(self.family.data))
 
