@@ -79,7 +79,9 @@ def _count(name: str, computations: dict[str, Computation]) -> Counts:
     return counts
 
 
-def kernel_bytes(one: Instruction, around: Computation, computations: dict[str, Computation]) -> int:
+def kernel_bytes(
+    one: Instruction, around: Computation, computations: dict[str, Computation]
+) -> int:
     if one.opcode in _READS_A_PART:
         return 2 * one.nbytes
     if one.opcode != "fusion":

@@ -1,13 +1,17 @@
-"""Mapping over instances, and keeping a result from being fused into its readers."""
+"""Mapping over a batch, splitting one, and keeping a result from being fused into its readers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from metaopt._cpu import route
 from metaopt._util.trees import Tree
+
+_FILLS_CACHE = 1 << 15
+_FEW_PARTS = 4
 
 
 def map_instances(function: Callable[..., Any], *batched: Tree) -> Any:
@@ -26,3 +30,30 @@ def unfused(function: Callable[[], jax.Array]) -> jax.Array:
         return jax.lax.cond(always, function, lambda: jnp.zeros(like.shape, like.dtype))
 
     return route.choose(plain=function, shortcut=behind_a_branch)
+
+
+def map_tensors(function: Callable[..., Any], entries: int, *batched: Tree) -> Any:
+    """`vmap` over tensors of that many entries. Small ones share a CPU's cache anyway."""
+    if entries < _FILLS_CACHE:
+        return jax.vmap(function)(*batched)
+    return map_instances(function, *batched)
+
+
+def split(array: jax.Array, lengths: Sequence[int]) -> list[jax.Array]:
+    """Parts of the first axis. On a CPU, XLA compiles a kernel for each constant index."""
+
+    def plain() -> list[jax.Array]:
+        return list(jax.lax.split(jax.lax.optimization_barrier(array), lengths))
+
+    def by_computed_indices() -> list[jax.Array]:
+        if len(lengths) <= _FEW_PARTS:
+            return list(jax.lax.split(array, lengths))
+        stored = unfused(lambda: array)  # or each part would get a copy of the code that makes it
+        start, end = jax.lax.optimization_barrier((np.uint32(0), np.uint32(len(array))))
+        parts = []
+        for length in lengths:
+            parts.append(jax.lax.dynamic_slice_in_dim(stored, start, length))
+            start = jax.lax.rem(start + length, end)  # a plain sum would be fused into its readers
+        return parts
+
+    return route.choose(plain, shortcut=by_computed_indices)

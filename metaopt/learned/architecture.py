@@ -1,33 +1,63 @@
-"""The frame that every learned architecture fills in."""
+"""The frames that learned architectures fill in."""
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Hashable
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-import haiku as hk
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util.errors import MetaoptError, check_count, check_flag, check_non_negative
+from metaopt._util import limits
+from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, Scalar
-from metaopt.learned.tensors import Stacks
+from metaopt.layout import Layout, View, read
+from metaopt.learned.buckets import Bucketed, Buckets, Leaf
 
-Groups = list[Any]
-Layers = list[tuple[jax.Array, jax.Array]]
+Width = Annotated[int, limits.count_up_to(1 << 14)]
+Depth = Annotated[int, limits.count_up_to(32)]
 
-_MOST_UNITS = 1 << 14
-_MOST_LAYERS = 32
+# Sums of the squares of larger entries can overflow a float32.
+_LARGEST_GRADIENT = 1e15
+
+
+class Tensor(NamedTuple):
+    """What a rule knows of one tensor at one step.
+
+    Attributes:
+        param: Its weights: as they are stored or, given a `Layout`, as a vector, an (inputs,
+            outputs) matrix or a (*window, inputs, outputs) kernel.
+        grad: Their gradient.
+        iteration: The steps taken so far, as a float.
+        num_steps: The length of the run, or 1 if none was given.
+        loss: The batch's loss, or 0 unless the architecture sets `needs_loss`.
+        kind: What the architecture's `kind` says of it.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from metaopt.learned import Tensor
+        >>> tensor = Tensor(jnp.ones(3), jnp.ones(3), iteration=25.0, num_steps=100.0, loss=0.0)
+        >>> tensor.iteration / tensor.num_steps
+        0.25
+    """
+
+    param: jax.Array
+    grad: jax.Array
+    iteration: jax.Array
+    num_steps: jax.Array
+    loss: jax.Array
+    kind: Hashable = None
 
 
 class Inputs(NamedTuple):
-    """What a rule knows at one step. Tensors come in groups of one shape, as `stacks` made them."""
+    """What a rule knows of the whole model at one step. The last three are as in `Tensor`."""
 
-    stacks: Stacks
-    params: Groups
-    grads: Groups
+    buckets: Buckets
+    params: Bucketed
+    grads: Bucketed
     iteration: jax.Array
     num_steps: jax.Array
     loss: jax.Array
@@ -35,46 +65,99 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Architecture(LearnedOptimizer):
-    """Fields are options. Their annotations say how they are checked."""
+    """A rule whose tensors may tell each other things. Its fields are its options."""
 
     needs_loss: ClassVar[bool] = False
     needs_num_steps: ClassVar[bool] = False
     pools_vectors: ClassVar[bool] = False
+    """Whether zeros may be appended to a vector, so that vectors of all lengths compile as one."""
     mostly_products: ClassVar[bool] = False
     """Whether a step's time goes to matrix products, which need little of the compiler."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type is int:
-                is_depth = field.name.endswith(("layers", "steps"))
-                check_count(field.name, value, _MOST_LAYERS if is_depth else _MOST_UNITS)
-            elif field.type is bool:
-                check_flag(field.name, value)
-            elif field.type is float:
-                check_non_negative(field.name, value)
-            elif not isinstance(value, field.type):  # type: ignore[arg-type]
-                raise MetaoptError(f"{field.name} must be text; got {value!r}.")
+        limits.check_fields(self)
+
+    def kind(self, view: View) -> Hashable:
+        """Any label that the rule may branch on in Python, such as `view.role`."""
+        return None
+
+    def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
+        """Without a layout, a rule sees tensors as they are stored, as published code does."""
+        return [Leaf(view, layout is not None, self.kind(view)) for view in read(layout, params)]
 
     @abc.abstractmethod
-    def start(self, theta: Tree, stacks: Stacks, params: Groups) -> Tree:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> Tree:
         """The rule's first state."""
 
     @abc.abstractmethod
-    def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
+    def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Bucketed, Tree]:
         """What to subtract from the parameters, and the next state."""
 
     def opt_fn(self, theta: Tree) -> Optimizer:
         return _Learned(self, theta)
 
 
+@dataclasses.dataclass(frozen=True)
+class PerTensor(Architecture):
+    """The base of an architecture that steps each tensor by itself.
+
+    A subclass is a frozen dataclass, whose fields are its options, and writes `init`,
+    `start_tensor` and `step_tensor`. The base reads the model's `Layout`, and compiles the rule
+    once for each shape. Set `needs_loss` or `needs_num_steps` for a rule that reads them.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from metaopt import learned
+        >>> class Signum(learned.PerTensor):
+        ...     def init(self, key):
+        ...         return {"log_rate": jnp.log(0.5)}
+        ...
+        ...     def start_tensor(self, theta, param, kind):
+        ...         return jnp.zeros_like(param)
+        ...
+        ...     def step_tensor(self, theta, momentum, tensor):
+        ...         momentum = 0.9 * momentum + tensor.grad
+        ...         return jnp.exp(theta["log_rate"]) * jnp.sign(momentum), momentum
+        >>> opt = Signum().opt_fn(Signum().init(jax.random.key(0)))
+        >>> print(opt.update(opt.init(jnp.zeros(2)), jnp.array([3.0, -1.0])).params)
+        [-0.5  0.5]
+    """
+
+    @abc.abstractmethod
+    def start_tensor(self, theta: Tree, param: jax.Array, kind: Hashable) -> Tree:
+        """One tensor's first state."""
+
+    @abc.abstractmethod
+    def step_tensor(self, theta: Tree, state: Tree, tensor: Tensor) -> tuple[jax.Array, Tree]:
+        """What to subtract from the tensor, and its next state."""
+
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> Bucketed:
+        def start_one(kind: Hashable, param: jax.Array) -> tuple[Tree]:
+            return (self.start_tensor(theta, param, kind),)
+
+        return buckets.map(start_one, params, by_kind=True)[0]
+
+    def step(self, theta: Tree, state: Bucketed, inputs: Inputs) -> tuple[Bucketed, Bucketed]:
+        def step_one(kind: Hashable, param: jax.Array, grad: jax.Array, own: Tree) -> Any:
+            tensor = Tensor(param, grad, inputs.iteration, inputs.num_steps, inputs.loss, kind)
+            step, own = self.step_tensor(theta, own, tensor)
+            chex.assert_equal_shape([step, param])
+            return step, own
+
+        return inputs.buckets.map(step_one, inputs.params, inputs.grads, state, by_kind=True)
+
+
+class LearnedState(NamedTuple):
+    iteration: jax.Array
+    rule: Tree
+    """The architecture's own."""
+
+
 class _Learned(Optimizer):
     def __init__(self, architecture: Architecture, theta: Tree) -> None:
         self.architecture, self.theta = architecture, jax.tree.map(jnp.asarray, theta)
-        self.needs_loss, self.needs_num_steps = (
-            architecture.needs_loss,
-            architecture.needs_num_steps,
-        )
+        self.needs_loss = architecture.needs_loss
+        self.needs_num_steps = architecture.needs_num_steps
 
     @property
     def name(self) -> str:
@@ -83,54 +166,40 @@ class _Learned(Optimizer):
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         architecture, theta = self.architecture, self.theta
 
-        def init(params: Tree) -> Any:
-            stacks = Stacks(params, architecture.pools_vectors)
-            state = architecture.start(theta, stacks, stacks.stack(params)) if stacks.count else ()
-            return jnp.zeros((), jnp.int32), state
+        def buckets_of(params: Tree) -> Buckets:
+            leaves = architecture._leaves(self.layout, params)
+            return Buckets(params, leaves, architecture.pools_vectors)
 
-        def update(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-            stacks, (iteration, inner) = Stacks(grads, architecture.pools_vectors), state
-            if not stacks.count:
+        def init(params: Tree) -> LearnedState:
+            buckets, zero = buckets_of(params), jnp.zeros((), jnp.int32)
+            if not buckets.count:
+                return LearnedState(zero, ())
+            return LearnedState(zero, architecture.start(theta, buckets, buckets.collect(params)))
+
+        def update(
+            grads: Tree, state: LearnedState, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, LearnedState]:
+            buckets = buckets_of(grads)
+            if not buckets.count:
                 return grads, state
             if params is None:
                 raise MetaoptError(f"{self.name} reads the weights: pass params=... to update.")
             inputs = Inputs(
-                stacks,
-                stacks.stack(params),
-                stacks.stack(grads),
-                jnp.float32(iteration),
+                buckets,
+                buckets.collect(params),
+                [_without_overflow(grad) for grad in buckets.collect(grads)],
+                jnp.float32(state.iteration),
                 jnp.float32(1 if num_steps is None else num_steps),
                 jnp.float32(extra["value"] if architecture.needs_loss else 0),
             )
             with jax.numpy_rank_promotion("allow"):
-                steps, inner = architecture.step(theta, inner, inputs)
-            return stacks.unstack([-step for step in steps]), (
-                optax.safe_increment(iteration),
-                inner,
-            )
+                steps, rule_state = architecture.step(theta, state.rule, inputs)
+            updates = buckets.distribute([-step for step in steps])
+            return updates, LearnedState(optax.safe_increment(state.iteration), rule_state)
 
         return optax.GradientTransformationExtraArgs(init, update)
 
 
-def init_network(network: Callable[..., Any], key: jax.Array, *example: Any) -> Tree:
-    return jax.tree.map(jnp.float32, hk.transform(network).init(key, *example))
-
-
-def apply_network(network: Callable[..., Any], params: Tree, *inputs: Any) -> Any:
-    return hk.transform(network).apply(params, None, *inputs)
-
-
-def init_mlp(key: jax.Array, sizes: list[int]) -> Tree:
-    """Haiku's parameters for an MLP; `sizes` starts with the input's."""
-    return init_network(lambda x: hk.nets.MLP(sizes[1:])(x), key, jnp.zeros((1, sizes[0])))
-
-
-def mlp_layers(params: Tree) -> Layers:
-    modules = (params[f"mlp/~/linear_{index}"] for index in range(len(params)))
-    return [(module["w"], module["b"]) for module in modules]
-
-
-def with_constants(layers: Layers, constants: jax.Array) -> Layers:
-    """Folds the last inputs, which are the same for every entry, into the first bias."""
-    (weights, bias), count = layers[0], len(constants)
-    return [(weights[:-count], bias + constants @ weights[-count:]), *layers[1:]]
+def _without_overflow(grad: jax.Array) -> jax.Array:
+    """A huge entry counts as zero, as in effect it does for Adam. Infinity stays visible."""
+    return jnp.where((abs(grad) > _LARGEST_GRADIENT) & jnp.isfinite(grad), 0, grad)

@@ -1,44 +1,57 @@
 """Builds learned architectures by name."""
 
+import pkgutil
 from typing import Any
 
 from metaopt._util.errors import construct, lookup
 from metaopt.base import LearnedOptimizer
-from metaopt.baselines import Learnable
-from metaopt.learned.eigen.rule import Eigen
-from metaopt.learned.published.adafac_mlp import AdafacMLP
-from metaopt.learned.published.celo2 import Celo2
-from metaopt.learned.published.hyperparameters import LearnableAdam, LearnableSGD, LearnableSGDM
-from metaopt.learned.published.mlp import MLP
-from metaopt.learned.published.nn_adam import NNAdam
-from metaopt.learned.published.rnn_mlp import RNNMLP
-from metaopt.learned.published.velo import Celo, VeLO
 
-REGISTRY: dict[str, type[LearnedOptimizer]] = {
-    "eigen": Eigen,
-    "learnable": Learnable,
-    "learnable_sgd": LearnableSGD,
-    "learnable_sgdm": LearnableSGDM,
-    "learnable_adam": LearnableAdam,
-    "mlp": MLP,
-    "adafac_mlp": AdafacMLP,
-    "rnn_mlp": RNNMLP,
-    "nn_adam": NNAdam,
-    "velo": VeLO,
-    "celo": Celo,
-    "celo2": Celo2,
+# Each is imported when it is asked for, so that the shipped optimizer loads without haiku.
+_CLASSES = {
+    "eigen": "metaopt.learned.eigen.rule:Eigen",
+    "learnable": "metaopt.baselines.learnable:Learnable",
+    "learnable_sgd": "metaopt.learned.published.hyperparameters:LearnableSGD",
+    "learnable_sgdm": "metaopt.learned.published.hyperparameters:LearnableSGDM",
+    "learnable_adam": "metaopt.learned.published.hyperparameters:LearnableAdam",
+    "mlp": "metaopt.learned.published.mlp:MLP",
+    "adafac_mlp": "metaopt.learned.published.adafac_mlp:AdafacMLP",
+    "rnn_mlp": "metaopt.learned.published.rnn_mlp:RNNMLP",
+    "nn_adam": "metaopt.learned.published.nn_adam:NNAdam",
+    "velo": "metaopt.learned.published.velo:VeLO",
+    "celo": "metaopt.learned.published.velo:Celo",
+    "celo2": "metaopt.learned.published.celo2:Celo2",
 }
 
 
 def names() -> list[str]:
-    return list(REGISTRY)
+    """The built-in architectures.
+
+    Examples:
+        >>> from metaopt import learned
+        >>> "velo" in learned.names()
+        True
+    """
+    return list(_CLASSES)
 
 
 def get(name: str, /, **options: Any) -> LearnedOptimizer:
-    """An architecture by name, such as `get("mlp", hidden_size=32)`."""
-    return construct(name, lookup("learned optimizer", name, REGISTRY), options)
+    """An architecture by name. Its `init` makes theta, and `opt_fn` an optimizer of theta.
+
+    Args:
+        name: One of `names()`.
+        **options: The architecture's fields.
+
+    Examples:
+        >>> from metaopt import learned
+        >>> learned.get("mlp", hidden_size=8).hidden_size
+        8
+    """
+    return construct(
+        name, pkgutil.resolve_name(lookup("learned optimizer", name, _CLASSES)), options
+    )
 
 
 def name_of(architecture: LearnedOptimizer) -> str | None:
     """None for a user's own."""
-    return next((name for name, kind in REGISTRY.items() if type(architecture) is kind), None)
+    kind = f"{type(architecture).__module__}:{type(architecture).__qualname__}"
+    return next((name for name, known in _CLASSES.items() if known == kind), None)

@@ -24,6 +24,20 @@ MOST_BYTES = 1 << 30
 
 
 class Weights(NamedTuple):
+    """What a weight file holds.
+
+    Attributes:
+        architecture: With its stored options.
+        theta: The meta-parameters, as NumPy arrays.
+        provenance: How they were made. A run records its recipe, seed, step, compute, data digests,
+            hardware, versions and licence.
+
+    Examples:
+        >>> from metaopt import learned
+        >>> architecture, theta, provenance = learned.read(learned.PRETRAINED)
+        >>> optimizer = architecture.opt_fn(theta)
+    """
+
     architecture: LearnedOptimizer
     theta: Tree
     provenance: dict[str, Any]
@@ -45,7 +59,22 @@ def save(
     theta: Tree,
     provenance: dict[str, Any] | None = None,
 ) -> None:
-    """Writes a weight file. `provenance` is any JSON to keep with it."""
+    """Writes a weight file, whole or not at all.
+
+    Args:
+        path: The file, by custom ending in `.safetensors`.
+        architecture: Its name and its fields are stored.
+        theta: Its meta-parameters.
+        provenance: Any JSON to keep with them.
+
+    Examples:
+        >>> import jax
+        >>> from metaopt import learned
+        >>> lopt = learned.get("learnable_sgd")
+        >>> learned.save("sgd.safetensors", lopt, lopt.init(jax.random.key(0)), {"seed": 0})
+        >>> learned.read("sgd.safetensors").provenance
+        {'seed': 0}
+    """
     name = registry.name_of(architecture)
     header = {
         "format_version": FORMAT_VERSION,
@@ -62,8 +91,18 @@ def save(
 def load(path: files.PathLike, architecture: Any = None, **options: Any) -> Optimizer:
     """The optimizer in a weight file, or in a run's folder.
 
-    A file never causes code to be imported, so for your own architecture pass its class (or an
-    instance). `options` replace the stored ones.
+    Args:
+        path: The file or the folder.
+        architecture: For your own architecture, its class or an instance: a file never causes code
+            to be imported.
+        **options: Replace the architecture's stored options.
+
+    Examples:
+        >>> import jax
+        >>> import metaopt
+        >>> lopt = metaopt.learned.get("eigen")
+        >>> metaopt.learned.save("start.safetensors", lopt, lopt.init(jax.random.key(0)))
+        >>> tx = metaopt.load("start.safetensors", step_size=0.5).as_optax(num_steps=1000)
     """
     stored = read(path, architecture, **options)
     return stored.architecture.opt_fn(stored.theta)
@@ -72,13 +111,46 @@ def load(path: files.PathLike, architecture: Any = None, **options: Any) -> Opti
 def pretrained(weight_decay: float = 0.0, step_size: float = 1.0) -> Optimizer:
     """The shipped optimizer. It needs `num_steps`, and no tuning.
 
-    `step_size` multiplies its steps. `weight_decay` is the decay that each matrix gets over the
-    whole run: at 1, weights without a gradient would shrink by a factor of e.
+    Each matrix's momentum is whitened in the eigenbasis of its gradients, and orthogonalised. The
+    step's length and the rule's settings are learned functions of each tensor's statistics. It was
+    meta-trained on training loss from scratch: it overfits scarce data, and its steps are too large
+    for fine-tuning.
+
+    Args:
+        weight_decay: The decay that each matrix gets over the whole run: at 1, weights without a
+            gradient shrink by a factor of e.
+        step_size: Multiplies its steps.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> import metaopt
+        >>> tx = metaopt.pretrained().as_optax(num_steps=1000)
+        >>> params = jnp.ones(3)
+        >>> updates, state = jax.jit(tx.update)(2 * params, tx.init(params), params)
+        >>> bool((updates < 0).all())
+        True
+
+    References:
+        Vyas et al., SOAP: improving and stabilizing Shampoo using Adam, 2025.
+
+        Jordan et al., Muon: an optimizer for hidden layers in neural networks, 2024.
     """
     return load(PRETRAINED, weight_decay=weight_decay, step_size=step_size)
 
 
 def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weights:
+    """The architecture, theta and provenance in a weight file, or in a run's folder.
+
+    Args:
+        path: The file or the folder. `learned.PRETRAINED` is the shipped optimizer's.
+        architecture: As for `load`.
+        **options: As for `load`.
+
+    Examples:
+        >>> from metaopt import learned
+        >>> learned.read(learned.PRETRAINED).provenance["recipe"]["estimator"]
+        'full_es'
+    """
     path = Path(path).expanduser()
     path = path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
@@ -88,7 +160,7 @@ def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weig
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = _header(path, file.metadata())
-            tensors = file.get_tensors()
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError, TypeError) as error:
         raise MetaoptError(
             f"{path} is cut, or is not a safetensors file ({error}). "

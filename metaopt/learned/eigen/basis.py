@@ -6,11 +6,12 @@ diagonals track the eigenvalues between refreshes.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from metaopt._cpu.linalg import decompose
 
@@ -23,21 +24,21 @@ class Side(NamedTuple):
     """Both are None for a side that is not rotated."""
 
     @staticmethod
-    def start(size: int, rotated: bool, dtype: Any) -> "Side":
+    def start(size: int, rotated: bool, dtype: DTypeLike) -> "Side":
         values = jnp.zeros(size, dtype)
         if not rotated:
             return Side(values, None, None)
         return Side(values, jnp.zeros((size, size), dtype), jnp.eye(size, dtype=dtype))
 
-    def observe(self, rows: jax.Array, value_forgetting: Any, forgetting: Any) -> "Side":
+    def observe(self, rows: jax.Array, value_alpha: ArrayLike, alpha: ArrayLike) -> "Side":
         covariance = self.covariance
         if covariance is None:
             latest = jnp.mean(rows * rows, 1)
         else:
             gram = rows @ rows.T
             latest = jnp.diagonal(gram) / rows.shape[1]
-            covariance = covariance + forgetting * (gram - covariance)
-        return Side(self.values + value_forgetting * (latest - self.values), covariance, self.basis)
+            covariance = covariance + alpha * (gram - covariance)
+        return Side(self.values + value_alpha * (latest - self.values), covariance, self.basis)
 
 
 class Statistics(NamedTuple):
@@ -62,6 +63,18 @@ class Statistics(NamedTuple):
         momenta = momenta if left_turn is None else left_turn.T @ momenta
         fast, slow = momenta if right_turn is None else momenta @ right_turn
         return Statistics(fast, slow, left, right)
+
+    def repaired(self) -> "Statistics":
+        """With orthogonal bases again. Each refresh adds rounding, most of all on a TPU."""
+        return self._replace(left=_reorthogonalize(self.left), right=_reorthogonalize(self.right))
+
+
+def _reorthogonalize(side: Side) -> Side:
+    """One Newton-Schulz step, which squares the error."""
+    if (basis := side.basis) is None:
+        return side
+    error = basis.T @ basis - jnp.eye(len(basis), dtype=basis.dtype)
+    return side._replace(basis=basis - basis @ error / 2)
 
 
 def _diagonalize(side: Side) -> tuple[Side, jax.Array | None]:

@@ -1,133 +1,199 @@
-"""The architecture of the shipped optimizer: a learned rule in each matrix's own eigenbasis.
+"""The step of `eigen`: a learned rule in each matrix's own eigenbasis.
 
-For a matrix, in the basis of `eigenbasis`, with l and r the damped eigenvalues of its two sides:
+With g the gradient in that basis, and `left` and `right` the damped eigenvalues of its two sides:
 
-    x = (fast momentum + a gradient + b slow momentum) * l^-p r^-q
-    d = orthogonalised x * l^-s r^-t
-    step = length * d / |d| + shrinkage * weights
+    momentum  = fast + slow_share slow + gradient_share g
+    whitening = left^-left_before right^-right_before
+    direction = orthogonalize(momentum whitening) left^-left_after right^-right_after
+    step      = length direction / |direction| + shrinkage weights
 
-Vectors take Adam's normalisation for d. `eigen_controller` sets everything else, for each tensor
-and step. Theta starts at zero, which is already a working optimizer.
+A vector's direction is its momentum with Adam's normalisation. `controller` sets every other name
+here, for each tensor and step, from the `Feedback` of the step before.
 """
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from metaopt._cpu.sums import sum_each
 from metaopt._util.control import only_when
+from metaopt._util.limits import NonNegative
 from metaopt._util.trees import Tree
-from metaopt.learned.architecture import Architecture, Groups, Inputs
+from metaopt.layout import Layout, read
+from metaopt.learned.architecture import Architecture, Depth, Inputs, Width
+from metaopt.learned.buckets import Bucketed, Buckets, Leaf, is_vector
 from metaopt.learned.eigen import controller
 from metaopt.learned.eigen.basis import Side, Statistics
-from metaopt.learned.eigen.controller import TINY, Feedback, Memory, Shaping, Sizes
+from metaopt.learned.eigen.controller import Controls, Memory, Shaping
+from metaopt.learned.eigen.signals import TINY, Feedback, Sizes, Time
 from metaopt.learned.newton_schulz import orthogonalize_whitened
-from metaopt.learned.tensors import Stacks, is_vector, sum_each
 
 _EARLY_REFRESHES = 4
+_REFRESHES_PER_REPAIR = 10
 _CHEAP_SIDE = 128
 
 
-def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Inputs by outputs. Rank 3 is cut where it is squarest, since heads may be on either side."""
-    if is_vector(shape):
-        return 1, math.prod(shape)
-    cuts = (1, 2) if len(shape) == 3 and shape[0] > 1 else (len(shape) - 1,)
-    return min(((math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in cuts), key=sum)
+class EigenState(NamedTuple):
+    statistics: Bucketed
+    memory: Memory
+    idle: Bucketed
+    """Which entries of a matrix have never had a gradient. None for vectors."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Eigen(Architecture):
-    """See `pretrained` for `step_size` and `weight_decay`.
+    """A learned rule in each matrix's eigenbasis: the architecture of `pretrained`.
 
-    A side above `max_side` is not rotated. Nor is one above 128 that is `max_aspect` times the
-    other or more, whose cost would dwarf the rest, except in a convolution's kernel.
+    Theta starts at zero, which is already a working optimizer. See `pretrained` for `step_size` and
+    `weight_decay`. A side above `max_side` is not rotated. Nor is one above 128 that is
+    `max_aspect` times the other or more, whose cost would dwarf the rest, except in a convolution.
     """
 
-    ns_steps: int = 2
-    refresh_every: int = 10
-    max_side: int = 1024
-    max_aspect: int = 4
-    step_size: float = 1.0
-    weight_decay: float = 0.0
+    ns_steps: Depth = 2
+    refresh_every: Width = 10
+    max_side: Width = 1024
+    max_aspect: Width = 4
+    step_size: NonNegative = 1.0
+    weight_decay: NonNegative = 0.0
 
     needs_num_steps: ClassVar[bool] = True
     pools_vectors: ClassVar[bool] = True
     mostly_products: ClassVar[bool] = True
 
+    def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
+        # Without a layout, buckets follow the stored shapes, as they do in format 1 checkpoints.
+        return [Leaf(view, True, None if layout else view.shape) for view in read(layout, params)]
+
     def init(self, key: jax.Array) -> Tree:
         return controller.first_theta()
 
-    def start(self, theta: Tree, stacks: Stacks, params: Groups) -> Tree:
-        def one(param: jax.Array) -> Statistics:
-            shape = _matrix_shape(param.shape)
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> EigenState:
+        def start_one(param: jax.Array) -> tuple[Statistics, jax.Array | None]:
+            shape = math.prod(param.shape[:-1]), param.shape[-1]
             longest = 0 if is_vector(shape) else self.max_side
             if param.ndim < 4:
                 longest = min(longest, max(_CHEAP_SIDE, self.max_aspect * min(shape) - 1))
-            sides = (Side.start(length, 1 < length <= longest, param.dtype) for length in shape)
-            return Statistics(*jnp.zeros((2, *shape), param.dtype), *sides)
+            left, right = (Side.start(n, 1 < n <= longest, param.dtype) for n in shape)
+            fast, slow = jnp.zeros((2, *shape), param.dtype)
+            idle = None if is_vector(shape) else jnp.ones(param.shape, bool)
+            return Statistics(fast, slow, left, right), idle
 
-        return stacks.map(one, params), Memory.start(stacks.count)
+        statistics, idle = buckets.map(start_one, params)
+        return EigenState(statistics, Memory.start(buckets.count), idle)
 
-    def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
-        stacks, count, horizon = inputs.stacks, inputs.iteration + 1, inputs.num_steps
+    def step(self, theta: Tree, state: EigenState, inputs: Inputs) -> tuple[Bucketed, EigenState]:
+        buckets, horizon = inputs.buckets, inputs.num_steps
         # Past the end of the run, the last step's rate holds.
         progress = jnp.minimum(inputs.iteration, horizon - 1) / horizon
-        shapes = stacks.describe(lambda _, shape: _matrix_shape(shape)).T
-        sums = stacks.map(_sizes, inputs.params, inputs.grads)
-        sizes = Sizes(*jnp.float32(stacks.join_rows(sums)).T)
-        memory, controls, shaping = controller.control(
-            theta, state[1], sizes, shapes, count, progress, horizon, self.step_size
-        )
-        asked_decay = np.float32(shapes[0] > 1) * self.weight_decay * 2 * (1 - progress) / horizon
-        controls = controls._replace(shrinkage=controls.shrinkage + asked_decay)
-        rows = stacks.split_rows(jnp.concatenate([jnp.stack(controls), shaping]).T)
-        steps, statistics, feedback = stacks.map(
-            self._move, inputs.params, inputs.grads, state[0], rows
-        )
-        is_due = (count <= _EARLY_REFRESHES) | (count % self.refresh_every == 0)
-        statistics = only_when(
-            is_due, lambda old: stacks.map(Statistics.refreshed, old), statistics
-        )
-        feedback = jnp.float32(stacks.join_rows(feedback)).T
-        return steps, (statistics, memory._replace(feedback=feedback))
+        time = Time(inputs.iteration + 1, progress, horizon)
 
-    def _move(
-        self, param: jax.Array, grad: jax.Array, old: Statistics, row: jax.Array
-    ) -> tuple[jax.Array, Statistics, jax.Array]:
-        """One tensor's step, its new statistics and its `Feedback`."""
-        length, shrinkage, factor, *settings = row.astype(old.fast.dtype)
-        s = Shaping(*settings)
-        g = old.rotate_in(factor * grad.reshape(old.fast.shape))
-        forgetting = s.value_forgetting, s.covariance_forgetting
-        new = Statistics(
-            old.fast + s.fast_forgetting * (g - old.fast),
-            old.slow + s.slow_forgetting * (g - old.slow),
-            old.left.observe(g, *forgetting),
-            old.right.observe(g.T, *forgetting),
+        shapes = buckets.describe(lambda view: (view.inputs, view.outputs)).T
+        sums = buckets.join_rows(buckets.map(_sizes, inputs.params, inputs.grads))
+        sizes = Sizes(*jnp.float32(sums).T)
+        memory, controls, shaping = controller.control(
+            theta, state.memory, sizes, shapes, time, self.step_size
         )
-        x = new.fast + s.slow_share * new.slow + s.gradient_share * g
+        decay = np.float32(shapes[0] > 1) * self.weight_decay * 2 * (1 - progress) / horizon
+        rows = buckets.split_rows(jnp.concatenate([decay[None], jnp.stack(controls), shaping]).T)
+
+        steps, statistics, idle, feedback = buckets.map(
+            self._step_tensor, inputs.params, inputs.grads, state.statistics, state.idle, rows
+        )
+        memory = memory._replace(feedback=jnp.float32(buckets.join_rows(feedback)).T)
+        return steps, EigenState(self._refresh(buckets, statistics, time.count), memory, idle)
+
+    def _step_tensor(
+        self,
+        param: jax.Array,
+        grad: jax.Array,
+        old: Statistics,
+        idle: jax.Array | None,
+        row: jax.Array,
+    ) -> tuple[jax.Array, Statistics, jax.Array | None, jax.Array]:
+        """One tensor's step, its new statistics and idle entries, and its stacked `Feedback`."""
+        decay, *values = row.astype(old.fast.dtype)
+        controls = Controls(*values[: len(Controls._fields)])
+        shaping = Shaping(*values[len(Controls._fields) :])
+
+        g = old.rotate_in(controls.gradient_factor * grad.reshape(old.fast.shape))
+        new = _observe(old, g, shaping)
+        momentum = new.fast + shaping.slow_share * new.slow + shaping.gradient_share * g
         if is_vector(g.shape):
-            whitening, logs = jax.lax.rsqrt(new.right.values + TINY), [jnp.zeros_like(g)] * 2
-            x = x * whitening
+            log_left = log_right = jnp.zeros_like(g)
+            whitening = jax.lax.rsqrt(new.right.values + TINY)
+            direction = momentum * whitening
         else:
-            left, right = (jnp.log(side.values + s.damping) for side in (new.left, new.right))
-            logs = jnp.broadcast_arrays(left[:, None], right)
-            whitening = jnp.outer(jnp.exp(-s.left_before * left), jnp.exp(-s.right_before * right))
-            x = x * whitening
-            if x.shape[1] > 1:
-                x = orthogonalize_whitened(x, self.ns_steps)
-            x = x * jnp.outer(jnp.exp(-s.left_after * left), jnp.exp(-s.right_after * right))
-        white = g * whitening
-        agreements = [white * other * whitening for other in (g, old.fast, old.slow)]
-        feedback = Feedback._make([*agreements, (new.fast * whitening) ** 2, *logs])
-        sums = sum_each([x * x, *feedback])
-        direction = new.rotate_out(x).reshape(param.shape)
-        return length * jax.lax.rsqrt(sums[0] + TINY) * direction + shrinkage * param, new, sums[1:]
+            log_left = jnp.log(new.left.values + shaping.damping)[:, None]
+            log_right = jnp.log(new.right.values + shaping.damping)
+            whitening = _powers(log_left, shaping.left_before, log_right, shaping.right_before)
+            direction = self._orthogonalize(momentum * whitening)
+            direction *= _powers(log_left, shaping.left_after, log_right, shaping.right_after)
+
+        feedback = _feedback(g, old, new, whitening, log_left, log_right)
+        sums = sum_each([direction * direction, *feedback])
+        scale = controls.length * jax.lax.rsqrt(sums[0] + TINY)
+        step = scale * new.rotate_out(direction).reshape(param.shape)
+        step += (controls.shrinkage + decay) * param
+        if idle is not None:
+            idle &= grad == 0
+            step = jnp.where(idle, decay * param, step)
+        return step, new, idle, sums[1:]
+
+    def _orthogonalize(self, matrix: jax.Array) -> jax.Array:
+        return orthogonalize_whitened(matrix, self.ns_steps) if matrix.shape[1] > 1 else matrix
+
+    def _refresh(self, buckets: Buckets, statistics: Bucketed, count: jax.Array) -> Bucketed:
+        """New bases, when they are due."""
+
+        def refresh(old: Bucketed) -> Bucketed:
+            new = buckets.map(Statistics.refreshed, old)
+            needs_repair = count % (_REFRESHES_PER_REPAIR * self.refresh_every) == 0
+            return only_when(needs_repair, lambda s: buckets.map(Statistics.repaired, s), new)
+
+        is_due = (count <= _EARLY_REFRESHES) | (count % self.refresh_every == 0)
+        return only_when(is_due, refresh, statistics)
 
 
 def _sizes(param: jax.Array, grad: jax.Array) -> jax.Array:
     return sum_each(Sizes(param * param, grad * grad, param * grad))
+
+
+def _observe(old: Statistics, g: jax.Array, shaping: Shaping) -> Statistics:
+    """Moves both momenta, and both sides' covariances and eigenvalues."""
+    alphas = shaping.eigenvalue_alpha, shaping.covariance_alpha
+    return Statistics(
+        fast=old.fast + shaping.fast_alpha * (g - old.fast),
+        slow=old.slow + shaping.slow_alpha * (g - old.slow),
+        left=old.left.observe(g, *alphas),
+        right=old.right.observe(g.T, *alphas),
+    )
+
+
+def _powers(log_left: jax.Array, p: ArrayLike, log_right: jax.Array, q: ArrayLike) -> jax.Array:
+    """left^-p right^-q."""
+    return jnp.exp(-p * log_left) * jnp.exp(-q * log_right)
+
+
+def _feedback(
+    g: jax.Array,
+    old: Statistics,
+    new: Statistics,
+    whitening: jax.Array,
+    log_left: jax.Array,
+    log_right: jax.Array,
+) -> Feedback:
+    """The terms of each sum."""
+    white = g * whitening
+    return Feedback(
+        gradient_squared=white * g * whitening,
+        gradient_by_fast=white * old.fast * whitening,
+        gradient_by_slow=white * old.slow * whitening,
+        fast_squared=(new.fast * whitening) ** 2,
+        log_left=jnp.broadcast_to(log_left, g.shape),
+        log_right=jnp.broadcast_to(log_right, g.shape),
+    )

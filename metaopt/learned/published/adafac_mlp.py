@@ -1,79 +1,128 @@
 """The small per-parameter MLP on Adafactor features of Metz et al. (2022)."""
 
 import dataclasses
-import math
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
+from metaopt._util.errors import MetaoptError
+from metaopt._util.limits import Flag, NonNegative
 from metaopt._util.trees import Tree
-from metaopt.learned import features
-from metaopt.learned.architecture import (
-    Architecture,
-    Groups,
-    Inputs,
-    init_mlp,
-    mlp_layers,
-    with_constants,
+from metaopt.layout import View
+from metaopt.learned.architecture import Depth, Inputs, PerTensor, Tensor, Width
+from metaopt.learned.buckets import Bucketed
+from metaopt.learned.entrywise import EntrywiseMLP
+from metaopt.learned.features import (
+    AdafactorEntries,
+    Decays,
+    Moments,
+    base_step,
+    example_entries,
+    time_features,
 )
-from metaopt.learned.entrywise_layers import Channels
-from metaopt.learned.features import AdafactorInputs, Decays, Moments
-from metaopt.learned.per_parameter import apply_mlp
-from metaopt.learned.tensors import Stacks
+
+
+def _check_text(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise MetaoptError(f"{name} must be text; got {value!r}.")
 
 
 @dataclasses.dataclass(frozen=True)
-class AdafacMLP(Architecture):
-    """28 features and the time go in; the seven decays are learned too.
+class AdafacMLP(PerTensor):
+    """A small MLP on each parameter's 28 Adafactor features, and on the time.
 
-    Above 0, `nominal_step` adds STAR's hand-designed term (Harrison et al., 2022): that times
-    exp(exp_mult o3) times the mean of the Adam-normalised momenta.
+    From its outputs o, the step is step_mult o1 exp(exp_mult o2). The seven decays of the moments
+    are learned too. A subclass may override `features`.
 
-    `width_aware` divides a hidden matrix's step by its fan-in, as muLO does (Therien et al., 2024).
-    A matrix counts as hidden unless its path contains `input_layers` or `output_layers`.
+    Args:
+        hidden_size: The MLP's width.
+        hidden_layers: Its depth.
+        step_mult: The step's scale.
+        exp_mult: The scale of its log size.
+        nominal_step: Above 0, adds STAR's hand-designed term: this, times exp(exp_mult o3), times
+            the mean of the Adam-normalised momenta.
+        width_aware: Divides a hidden matrix's step by its fan-in, as muLO does. What a `Layout`
+            takes for an embedding or a head is not hidden.
+        input_layers: Nor is a matrix whose path contains this text.
+        output_layers: Likewise.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from metaopt import learned
+        >>> class WithSign(learned.AdafacMLP):
+        ...     def features(self, entries):
+        ...         return [*super().features(entries), jnp.sign(entries.grad)]
+        >>> jax.eval_shape(WithSign().init, jax.random.key(0))["mlp"]["mlp/~/linear_0"]["w"].shape
+        (40, 4)
+
+    References:
+        Metz et al., Practical tradeoffs between memory, compute, and performance in learned
+        optimizers, 2022.
+
+        Harrison et al., A closer look at learned optimization (STAR), 2022.
+
+        Therien et al., muLO: compute-efficient meta-generalization of learned optimizers, 2024.
     """
 
-    hidden_size: int = 4
-    hidden_layers: int = 2
-    step_mult: float = 0.001
-    exp_mult: float = 0.001
-    nominal_step: float = 0.0
-    width_aware: bool = False
-    input_layers: str | None = None
-    output_layers: str | None = None
+    hidden_size: Width = 4
+    hidden_layers: Depth = 2
+    step_mult: NonNegative = 0.001
+    exp_mult: NonNegative = 0.001
+    nominal_step: NonNegative = 0.0
+    width_aware: Flag = False
+    input_layers: Annotated[str, _check_text] | None = None
+    output_layers: Annotated[str, _check_text] | None = None
+
+    def features(self, entries: AdafactorEntries) -> list[jax.Array]:
+        """The MLP's inputs, as `EntrywiseMLP` takes them."""
+        return entries.features()
+
+    def _head(self, outputs: Sequence[jax.Array], entries: AdafactorEntries) -> jax.Array:
+        step = base_step(outputs, self.step_mult, self.exp_mult)
+        if not self.nominal_step:
+            return step
+        moments = entries.moments
+        adam = moments.momenta.mean(0) * jax.lax.rsqrt(moments.second_moment[0] + 1e-6)
+        return step + self.nominal_step * jnp.exp(self.exp_mult * outputs[2]) * adam
+
+    @property
+    def _mlp(self) -> EntrywiseMLP:
+        return EntrywiseMLP(self.features, self._head)
 
     def init(self, key: jax.Array) -> Tree:
-        sizes = [39, *[self.hidden_size] * self.hidden_layers, 3 if self.nominal_step else 2]
-        offsets = {name: jnp.zeros(len(x), jnp.float32) for name, x in Decays()._asdict().items()}
-        return {"mlp": init_mlp(key, sizes), "decays": offsets}
+        sizes = [*[self.hidden_size] * self.hidden_layers, 3 if self.nominal_step else 2]
+        return {
+            "mlp": self._mlp.init(key, example_entries(), sizes, time_features(0)),
+            "decays": jax.tree.map(jnp.zeros_like, Decays()._asdict()),
+        }
 
-    def start(self, theta: Tree, stacks: Stacks, params: Groups) -> Tree:
-        return stacks.map(Moments.start, params)
+    def start_tensor(self, theta: Tree, param: jax.Array, kind: Hashable) -> Moments:
+        return Moments.start(param)
 
-    def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
-        layers = with_constants(mlp_layers(theta["mlp"]), features.time_features(inputs.iteration))
-        offsets = Decays(**theta["decays"])
-        decays = jax.tree.map(lambda start, x: 1 - (1 - start) * jnp.exp(10 * x), Decays(), offsets)
-        decays = Decays(decays.momenta, *(jnp.clip(decay, 0, 1) for decay in decays[1:]))
+    def step_tensor(self, theta: Tree, state: Moments, tensor: Tensor) -> tuple[jax.Array, Moments]:
+        moments = state.updated(tensor.grad, _learned_decays(Decays(**theta["decays"])))
+        entries = AdafactorEntries.of(tensor.param, tensor.grad, moments)
+        return self._mlp.apply(theta["mlp"], entries, time_features(tensor.iteration)), moments
 
-        def head(outputs: Channels, block: AdafactorInputs) -> jax.Array:
-            step = features.base_step(outputs, self.step_mult, self.exp_mult)
-            if not self.nominal_step:
-                return step
-            momenta, (second_moment,), *_ = block.moments
-            adam = momenta.mean(0) * jax.lax.rsqrt(second_moment + 1e-6)
-            return step + self.nominal_step * jnp.exp(self.exp_mult * outputs[2]) * adam
+    def step(self, theta: Tree, state: Bucketed, inputs: Inputs) -> tuple[Bucketed, Bucketed]:
+        steps, state = super().step(theta, state, inputs)
+        if self.width_aware:
+            fan_ins = inputs.buckets.describe(self._hidden_fan_in)
+            steps = inputs.buckets.map(jnp.divide, steps, inputs.buckets.split_rows(fan_ins))
+        return steps, state
 
-        def one(param: jax.Array, grad: jax.Array, moments: Moments, is_hidden: jax.Array) -> Any:
-            moments = moments.updated(grad, decays)
-            entries = AdafactorInputs.of(param, grad, moments)
-            step, _ = apply_mlp(layers, entries, lambda block: block.channels(extended=False), head)
-            if self.width_aware and param.ndim > 1:
-                step = step / jnp.where(is_hidden, math.prod(param.shape[:-1]), 1)
-            return step, moments
+    def _hidden_fan_in(self, view: View) -> int:
+        is_named = any(
+            text in view.path for text in (self.input_layers, self.output_layers) if text
+        )
+        return 1 if is_named or view.role in ("embedding", "head") else view.inputs
 
-        outer_layers = [text for text in (self.input_layers, self.output_layers) if text]
-        stacks = inputs.stacks
-        is_hidden = stacks.describe(lambda path, _: not any(text in path for text in outer_layers))
-        return stacks.map(one, inputs.params, inputs.grads, state, stacks.split_rows(is_hidden))
+
+def _learned_decays(offsets: Decays) -> Decays:
+    """Theta holds a tenth of the log of a factor on each 1 - decay."""
+    decays = jax.tree.map(lambda start, x: 1 - (1 - start) * jnp.exp(10 * x), Decays(), offsets)
+    return decays._replace(
+        second_moment=jnp.clip(decays.second_moment, 0, 1), factored=jnp.clip(decays.factored, 0, 1)
+    )

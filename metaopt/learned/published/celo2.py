@@ -1,72 +1,117 @@
 """Celo2 (Moudgil et al., 2026): a per-parameter MLP whose output is orthogonalised."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Hashable
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 
+from metaopt._util.errors import MetaoptError, construct, lookup
+from metaopt._util.limits import Flag, Fraction, NonNegative
 from metaopt._util.trees import Tree
+from metaopt.baselines import schedules
+from metaopt.layout import Layout, View, read
 from metaopt.learned import features
-from metaopt.learned.architecture import Architecture, Groups, Inputs, Layers, init_mlp, mlp_layers
-from metaopt.learned.features import AdafactorInputs, Decays, Moments
+from metaopt.learned.architecture import Depth, PerTensor, Tensor, Width
+from metaopt.learned.buckets import Leaf
+from metaopt.learned.entrywise import EntrywiseMLP
+from metaopt.learned.features import AdafactorEntries, Decays, Moments
 from metaopt.learned.newton_schulz import orthogonalize
-from metaopt.learned.per_parameter import apply_mlp
-from metaopt.learned.tensors import Stacks
 
-_BETAS = (0.9, 0.95)
+_B1, _B2, _EPS = 0.9, 0.95, 1e-8
+_NEWTON_SCHULZ_STEPS = 5
+_MLP = EntrywiseMLP(
+    features=lambda entries: entries.features(extended=True, rms_eps=1e-8),
+    head=lambda outputs, _: outputs[0],
+    eps=1e-9,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Celo2(Architecture):
-    """Steps have RMS `learning_rate`. Vectors take Adam, at `vector_factor` times that rate."""
+class Celo2(PerTensor):
+    """An MLP on each matrix entry, whose output is orthogonalised; Adam on vectors.
 
-    hidden_size: int = 8
-    hidden_layers: int = 2
-    learning_rate: float = 1e-3
-    vector_factor: float = 20.0
-    weight_decay: float = 0.0
-    orthogonalize: bool = True
+    A matrix's step has the RMS `learning_rate`, and Adam runs at `vector_factor` times that rate.
+    `learning_rate` may be any schedule, or `schedule` may name one, with its `warmup_fraction`.
+
+    By default Adam has no bias correction or decay, as in the authors' meta-training. With `adamw`,
+    vectors, embeddings and heads take AdamW, as in their large runs.
+    """
+
+    hidden_size: Width = 8
+    hidden_layers: Depth = 2
+    learning_rate: Annotated[Any, schedules.check_rate] = 1e-3
+    vector_factor: NonNegative = 20.0
+    weight_decay: NonNegative = 0.0
+    orthogonalize: Flag = True
+    adamw: Flag = False
+    schedule: str | None = None
+    warmup_fraction: Fraction = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schedule is not None and callable(self.learning_rate):
+            raise MetaoptError("learning_rate is a schedule already, so leave out schedule=.")
+        self._rate()
+
+    def _rate(self) -> Any:
+        if self.schedule is None:
+            return self.learning_rate
+        options = {"learning_rate": self.learning_rate, "warmup_fraction": self.warmup_fraction}
+        kind = lookup("schedule", self.schedule, schedules.REGISTRY)
+        return construct(f"the schedule {self.schedule}", kind, options)
+
+    @property
+    def needs_num_steps(self) -> bool:  # type: ignore[override]
+        return schedules.needs_num_steps(self._rate())
+
+    def kind(self, view: View) -> Hashable:
+        return self.adamw and view.role in ("embedding", "head")
+
+    def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
+        if layout is not None or self.adamw:
+            return super()._leaves(layout or Layout(), params)
+        return [Leaf(view, view.recognised, False) for view in read(None, params)]
 
     def init(self, key: jax.Array) -> Tree:
-        return init_mlp(key, [30, *[self.hidden_size] * self.hidden_layers, 3])
+        sizes = [*[self.hidden_size] * self.hidden_layers, 3]
+        return _MLP.init(key, features.example_entries(), sizes)
 
-    def start(self, theta: Tree, stacks: Stacks, params: Groups) -> Tree:
-        return stacks.map(
-            lambda p: Moments.start(p) if p.ndim > 1 else features.zeros(2, p), params
-        )
+    def start_tensor(self, theta: Tree, param: jax.Array, kind: Hashable) -> Moments | jax.Array:
+        return features.zeros(2, param) if kind or param.ndim < 2 else Moments.start(param)
 
-    def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
-        def one(param: jax.Array, grad: jax.Array, moments: Any) -> Any:
-            grad = jnp.clip(grad, -features.GRADIENT_LIMIT, features.GRADIENT_LIMIT)
-            if param.ndim < 2:
-                m, v = (
-                    b * old + (1 - b) * x
-                    for b, old, x in zip(_BETAS, moments, (grad, grad**2), strict=True)
-                )
-                adam = m * jax.lax.rsqrt(v + 1e-8)  # as published, without bias correction
-                return self.learning_rate * self.vector_factor * adam, jnp.stack([m, v])
-            moments = moments.updated(grad, Decays(second_moment=_BETAS[1]))
-            direction = self._direction(mlp_layers(theta), AdafactorInputs.of(param, grad, moments))
-            return self.learning_rate * (direction + self.weight_decay * param), moments
+    def step_tensor(self, theta: Tree, state: Any, tensor: Tensor) -> tuple[jax.Array, Any]:
+        rate = schedules.bind(self._rate(), tensor.num_steps)
+        rate = rate(jnp.int32(tensor.iteration)) if callable(rate) else rate
+        if not isinstance(state, Moments):
+            direction, state = self._adam(state, tensor)
+            return rate * self.vector_factor * direction, state
+        grad = jnp.clip(tensor.grad, -features.GRADIENT_LIMIT, features.GRADIENT_LIMIT)
+        moments = state.updated(grad, Decays(second_moment=_B2))
+        direction = self._direction(theta, AdafactorEntries.of(tensor.param, grad, moments))
+        return rate * (direction + self.weight_decay * tensor.param), moments
 
-        return inputs.stacks.map(one, inputs.params, inputs.grads, state)
+    def _adam(self, moments: jax.Array, tensor: Tensor) -> tuple[jax.Array, jax.Array]:
+        g, count = tensor.grad, tensor.iteration + 1
+        if not self.adamw:
+            g = jnp.clip(g, -features.GRADIENT_LIMIT, features.GRADIENT_LIMIT)
+        m, v = _B1 * moments[0] + (1 - _B1) * g, _B2 * moments[1] + (1 - _B2) * g**2
+        if not self.adamw:
+            return m * jax.lax.rsqrt(v + _EPS), jnp.stack([m, v])
+        # The floor keeps meta-gradients finite where the gradient is zero.
+        scale = jnp.sqrt(jnp.maximum(v / (1 - _B2**count), 1e-30)) + _EPS
+        return m / (1 - _B1**count) / scale + self.weight_decay * tensor.param, jnp.stack([m, v])
 
-    def _direction(self, layers: Layers, entries: AdafactorInputs) -> jax.Array:
+    def _direction(self, theta: Tree, entries: AdafactorEntries) -> jax.Array:
         """Each matrix in the last two axes is normalised and orthogonalised by itself."""
         if entries.param.ndim > 2:
             count = entries.param.shape[-3]
             spread = jax.tree.map(
                 lambda x: jnp.broadcast_to(x, (*x.shape[:-3], count, *x.shape[-2:])), entries
             )
-            return jax.vmap(lambda one: self._direction(layers, one), -3, -3)(spread)
-        direction, _ = apply_mlp(
-            layers,
-            entries,
-            lambda block: block.channels(extended=True, rms_eps=1e-8),
-            lambda outputs, _: outputs[0],
-            eps=1e-9,
-        )
+            return jax.vmap(lambda one: self._direction(theta, one), -3, -3)(spread)
+        direction = _MLP.apply(theta, entries)
         if self.orthogonalize:
-            direction = orthogonalize(direction, 5)
+            direction = orthogonalize(direction, _NEWTON_SCHULZ_STEPS)
         return direction * jax.lax.rsqrt(1e-9 + jnp.mean(direction**2))

@@ -130,11 +130,25 @@ _CONVERTERS: dict[str, Callable[[_Stored], Converted]] = {
 def import_weights(source: files.PathLike, arch: str, out: files.PathLike, **options: Any) -> None:
     """Converts a msgpack file, or a Hugging Face repository's `theta.state`, to a weight file.
 
-    Sizes are read from the shapes. `options` set what shapes cannot show, such as `mixing_factor`.
+    Args:
+        source: The file, in Flax's layout, or the repository's id.
+        arch: The architecture's name. Its sizes are read from the shapes.
+        out: The weight file to write.
+        **options: What shapes cannot show, such as `mixing_factor`.
+
+    Examples:
+        >>> import msgpack, pathlib
+        >>> import metaopt
+        >>> _ = pathlib.Path("theta.state").write_bytes(msgpack.packb({"log_lr": 0.0}))
+        >>> metaopt.learned.import_weights("theta.state", "learnable_sgd", "imported.safetensors")
+        >>> float(metaopt.load("imported.safetensors").learning_rate)
+        1.0
     """
     convert = lookup("published architecture", arch, _CONVERTERS)
     content = files.read_bytes(_locate(str(source)), "msgpack file", weights.MOST_BYTES)
-    stored = _Stored(_unpack(content, source))
+    tree = _unpack(content, source)
+    # Google's checkpoints keep theta beside the number of its generation and step.
+    stored = _Stored(tree["params"] if tree.keys() == {"params", "gen_id", "step"} else tree)
     found = ", ".join(sorted({path.split("/")[0] for path in stored.arrays})[:12]) or "nothing"
     try:
         theta, sizes = convert(stored)

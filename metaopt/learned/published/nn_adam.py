@@ -1,23 +1,31 @@
 """Adam whose four hyperparameters an LSTM moves, for each tensor (google/learned_optimization)."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from metaopt._util import trees
+from metaopt._util.limits import NonNegative
 from metaopt._util.trees import Tree
-from metaopt.learned import features
-from metaopt.learned.architecture import Architecture, Groups, Inputs
-from metaopt.learned.published import recurrent
-from metaopt.learned.tensors import Stacks
+from metaopt.learned import features, networks
+from metaopt.learned.architecture import Architecture, Inputs, Width
+from metaopt.learned.buckets import Bucketed, Buckets
 
 # Logs of the rate, 1 - beta1, 1 - beta2 and epsilon. Theta and the state hold a tenth of each.
 _START = np.log(np.array([1e-4, 0.1, 0.001, 1e-8], np.float32))
 _LOWEST = np.array([np.log(1e-8), -10, -10, np.log(1e-11)], np.float32)
 _HIGHEST = np.array([np.log(1e3), 0, 0, np.log(1e4)], np.float32)
+
+
+class NNAdamState(NamedTuple):
+    moments: Bucketed
+    """Adam's two, stacked."""
+    controls: jax.Array
+    """A row for each tensor."""
+    lstm: Tree
 
 
 def _log(x: jax.Array) -> jax.Array:
@@ -27,9 +35,9 @@ def _log(x: jax.Array) -> jax.Array:
 def _adam(param: jax.Array, grad: jax.Array, moments: jax.Array, controls: jax.Array) -> Any:
     """The step, the new moments, and what the LSTM reads."""
     grad = jnp.clip(grad, -features.GRADIENT_LIMIT, features.GRADIENT_LIMIT)
-    rate, forget1, forget2, eps = jnp.exp(jnp.clip(10 * controls, _LOWEST, _HIGHEST))
-    m = (1 - forget1) * moments[0] + forget1 * grad
-    v = (1 - forget2) * moments[1] + forget2 * grad * grad
+    rate, one_minus_b1, one_minus_b2, eps = jnp.exp(jnp.clip(10 * controls, _LOWEST, _HIGHEST))
+    m = (1 - one_minus_b1) * moments[0] + one_minus_b1 * grad
+    v = (1 - one_minus_b2) * moments[1] + one_minus_b2 * grad * grad
     step = rate * (1 + eps) * m / (eps + jnp.sqrt(v + 1e-10))
     shown = 0.2 * jnp.clip(controls, -5, 5)
     statistics: list[Any] = [
@@ -45,26 +53,28 @@ def _adam(param: jax.Array, grad: jax.Array, moments: jax.Array, controls: jax.A
 
 @dataclasses.dataclass(frozen=True)
 class NNAdam(Architecture):
-    lstm_size: int = 32
-    output_scale: float = 0.01
+    """An LSTM for each tensor moves Adam's four hyperparameters."""
+
+    lstm_size: Width = 32
+    output_scale: NonNegative = 0.01
 
     def init(self, key: jax.Array) -> Tree:
         return {
             "first_controls": jnp.asarray(_START / 10),
-            "lstm": recurrent.init_lstm(key, 19, self.lstm_size),
-            "to_controls": trees.zeros(recurrent.init_linear(key, self.lstm_size, 4)),
+            "lstm": networks.init_lstm(key, 19, self.lstm_size),
+            "to_controls": trees.zeros(networks.init_linear(key, self.lstm_size, 4)),
         }
 
-    def start(self, theta: Tree, stacks: Stacks, params: Groups) -> Tree:
-        moments = stacks.map(lambda param: features.zeros(2, param), params)
-        controls = jnp.tile(theta["first_controls"], (stacks.count, 1))
-        return moments, controls, recurrent.start_lstm(theta["lstm"], stacks.count)
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> NNAdamState:
+        moments = buckets.map(lambda param: features.zeros(2, param), params)
+        controls = jnp.tile(theta["first_controls"], (buckets.count, 1))
+        return NNAdamState(moments, controls, networks.start_lstm(theta["lstm"], buckets.count))
 
-    def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
-        stacks, (moments, controls, lstm) = inputs.stacks, state
-        steps, moments, statistics = stacks.map(
-            _adam, inputs.params, inputs.grads, moments, stacks.split_rows(controls)
+    def step(self, theta: Tree, state: NNAdamState, inputs: Inputs) -> tuple[Bucketed, NNAdamState]:
+        buckets, (moments, controls, lstm) = inputs.buckets, state
+        steps, moments, statistics = buckets.map(
+            _adam, inputs.params, inputs.grads, moments, buckets.split_rows(controls)
         )
-        output, lstm = recurrent.step_lstm(theta["lstm"], stacks.join_rows(statistics), lstm)
-        controls = controls + self.output_scale * recurrent.linear(theta["to_controls"], output)
-        return steps, (moments, jnp.clip(controls, _LOWEST / 10, _HIGHEST / 10), lstm)
+        output, lstm = networks.step_lstm(theta["lstm"], buckets.join_rows(statistics), lstm)
+        controls = controls + self.output_scale * networks.linear(theta["to_controls"], output)
+        return steps, NNAdamState(moments, jnp.clip(controls, _LOWEST / 10, _HIGHEST / 10), lstm)

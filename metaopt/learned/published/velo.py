@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metaopt._cpu.entrywise import mean_squares
 from metaopt._util import trees
+from metaopt._util.limits import Flag, NonNegative
 from metaopt._util.trees import Tree
-from metaopt.learned import features
-from metaopt.learned.architecture import Architecture, Groups, Inputs, init_mlp, mlp_layers
-from metaopt.learned.features import AdafactorInputs, Decays, Moments
-from metaopt.learned.per_parameter import apply_mlp, mean_squares
-from metaopt.learned.published import recurrent
-from metaopt.learned.published.recurrent import init_linear, linear
-from metaopt.learned.tensors import Stacks
+from metaopt.learned import features, networks
+from metaopt.learned.architecture import Architecture, Depth, Inputs, Width
+from metaopt.learned.buckets import Bucketed, Buckets
+from metaopt.learned.entrywise import EntrywiseMLP
+from metaopt.learned.features import AdafactorEntries, Decays, Moments
+from metaopt.learned.networks import init_linear, linear
 
 _MILESTONES = np.array([0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0, 1.1], np.float32)
 _LOSS_AVERAGES = 10
@@ -34,7 +35,7 @@ class _LossHistory(NamedTuple):
         decays = jnp.exp(-1 / (10 * (inputs.num_steps / 10) ** spread))
         correction = jnp.maximum(1 - decays ** (inputs.iteration + 1), 1e-12)
         highest = jnp.where(inputs.iteration == 0, inputs.loss, jnp.max(self.averages / correction))
-        averages = features.average(
+        averages = features.moving_averages(
             self.averages, jnp.minimum(2 * abs(highest), inputs.loss), decays
         )
         means = averages / correction
@@ -44,14 +45,22 @@ class _LossHistory(NamedTuple):
         return _LossHistory(averages, minima), shown
 
 
+class SteeredState(NamedTuple):
+    moments: Bucketed
+    summaries: Bucketed
+    """Of the moments, for the LSTM's next input."""
+    losses: _LossHistory
+    lstm: Tree
+
+
 @dataclasses.dataclass(frozen=True)
 class _Steered(Architecture):
-    hidden_size: int = 4
-    hidden_layers: int = 2
-    step_mult: float = 0.001
-    exp_mult: float = 0.001
-    lstm_size: int = 512
-    mlps: int = 256
+    hidden_size: Width = 4
+    hidden_layers: Depth = 2
+    step_mult: NonNegative = 0.001
+    exp_mult: NonNegative = 0.001
+    lstm_size: Width = 512
+    mlps: Width = 256
 
     needs_loss: ClassVar[bool] = True
     needs_num_steps: ClassVar[bool] = True
@@ -73,33 +82,37 @@ class _Steered(Architecture):
         keys, inputs = jax.random.split(key, 6), 18 + self._tensor_inputs
         sizes = [30, *[self.hidden_size] * self.hidden_layers, 3]
         return {
-            "mlps": jax.vmap(lambda k: init_mlp(k, sizes))(jax.random.split(keys[0], self.mlps)),
+            "mlps": jax.vmap(lambda k: networks.init_mlp(k, sizes))(
+                jax.random.split(keys[0], self.mlps)
+            ),
             "controller": {
                 "pooled": init_linear(keys[1], inputs, self.lstm_size),
                 "own": init_linear(keys[2], inputs, self.lstm_size),
-                "lstm": recurrent.init_lstm(keys[3], self.lstm_size, self.lstm_size),
+                "lstm": networks.init_lstm(keys[3], self.lstm_size, self.lstm_size),
                 "mix": init_linear(keys[4], self.lstm_size, self.mlps),
                 "size": init_linear(keys[5], self.lstm_size, 1),
             },
         }
 
-    def start(self, theta: Tree, stacks: Stacks, params: Groups) -> Tree:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> SteeredState:
         history = _LossHistory(*(jnp.full(_LOSS_AVERAGES, x, jnp.float32) for x in (0, 1e12)))
-        lstm = recurrent.start_lstm(theta["controller"]["lstm"], stacks.count)
-        moments = stacks.map(Moments.start, params)
-        summaries = trees.zeros(jax.eval_shape(lambda: stacks.map(self._summary, moments)))
-        return moments, summaries, history, lstm
+        lstm = networks.start_lstm(theta["controller"]["lstm"], buckets.count)
+        moments = buckets.map(Moments.start, params)
+        summaries = trees.zeros(jax.eval_shape(lambda: buckets.map(self._summary, moments)))
+        return SteeredState(moments, summaries, history, lstm)
 
-    def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Groups, Tree]:
-        stacks, controller = inputs.stacks, theta["controller"]
+    def step(
+        self, theta: Tree, state: SteeredState, inputs: Inputs
+    ) -> tuple[Bucketed, SteeredState]:
+        buckets, controller = inputs.buckets, theta["controller"]
         moments, summaries, history, lstm = state
         history, loss_features = history.updated(inputs)
         progress = jnp.tanh(10 * (inputs.iteration / inputs.num_steps - _MILESTONES))
-        common = jnp.tile(jnp.concatenate([progress, loss_features]), (stacks.count, 1))
-        own = stacks.join_rows(stacks.map(self._statistics, inputs.params, summaries))
+        common = jnp.tile(jnp.concatenate([progress, loss_features]), (buckets.count, 1))
+        own = buckets.join_rows(buckets.map(self._statistics, inputs.params, summaries))
         x = jnp.concatenate([common, own], 1)
         x = linear(controller["own"], x) + jax.nn.relu(linear(controller["pooled"], x)).max(0)
-        output, lstm = recurrent.step_lstm(controller["lstm"], x, lstm)
+        output, lstm = networks.step_lstm(controller["lstm"], x, lstm)
         mixes, sizes = self._steering(
             *(linear(controller[head], output) for head in ("mix", "size"))
         )
@@ -109,24 +122,28 @@ class _Steered(Architecture):
             moments = moments.updated(grad, Decays())
             mixed = jax.tree.map(lambda x: jnp.tensordot(mix, x, 1) / self.mlps, theta["mlps"])
             factor = self.step_mult * size[0] * jnp.sqrt(jnp.mean(param * param) + 1e-9)
-            step, _ = apply_mlp(
-                mlp_layers(mixed),
-                AdafactorInputs.of(param, grad, moments),
-                lambda block: block.channels(extended=True, vector_eps=1e-24),
-                lambda outputs, _: features.base_step(outputs, factor, self.exp_mult),
+            mlp = EntrywiseMLP(
+                features=lambda entries: entries.features(extended=True, vector_eps=1e-24),
+                head=lambda outputs, _: features.base_step(outputs, factor, self.exp_mult),
             )
+            step = mlp.apply(mixed, AdafactorEntries.of(param, grad, moments))
             return step, moments, self._summary(moments)
 
-        steering = stacks.split_rows(mixes), stacks.split_rows(sizes)
-        steps, *tensors = stacks.map(one, inputs.params, inputs.grads, moments, *steering)
-        return steps, (*tensors, history, lstm)
+        steering = buckets.split_rows(mixes), buckets.split_rows(sizes)
+        steps, moments, summaries = buckets.map(
+            one, inputs.params, inputs.grads, moments, *steering
+        )
+        return steps, SteeredState(moments, summaries, history, lstm)
 
 
 @dataclasses.dataclass(frozen=True)
 class VeLO(_Steered):
-    """The released VeLO has `mixing_factor` 100. The small variants of Celo's authors have 1."""
+    """An LSTM for each tensor mixes 256 small MLPs, and scales their step.
 
-    mixing_factor: float = 100.0
+    The released VeLO has `mixing_factor` 100. The small variants of Celo's authors have 1.
+    """
+
+    mixing_factor: NonNegative = 100.0
 
     _tensor_inputs: ClassVar[int] = 12
 
@@ -156,11 +173,14 @@ class VeLO(_Steered):
 
 @dataclasses.dataclass(frozen=True)
 class Celo(_Steered):
-    """One MLP, and an LSTM as its scheduler. Its first phase of training has no `scheduler`."""
+    """One MLP, and an LSTM as its scheduler.
 
-    lstm_size: int = 64
-    mlps: int = 1
-    scheduler: bool = True
+    Its first phase of training has no `scheduler`.
+    """
+
+    lstm_size: Width = 64
+    mlps: Width = 1
+    scheduler: Flag = True
 
     def _steering(self, mix: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jax.nn.softmax(mix), 0.1 * jnp.exp(size) if self.scheduler else jnp.ones_like(size)

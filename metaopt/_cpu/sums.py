@@ -1,0 +1,36 @@
+"""Many sums over arrays of one shape."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metaopt._cpu import route
+
+
+def sum_each(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The sum of each array. On a CPU, XLA would give each a loop of its own."""
+    return route.choose(plain=lambda: _apart(arrays), shortcut=lambda: _in_one_pass(list(arrays)))
+
+
+def _apart(arrays: Sequence[jax.Array]) -> jax.Array:
+    return jnp.stack([array.sum() for array in arrays])
+
+
+@jax.custom_jvp
+def _in_one_pass(arrays: Sequence[jax.Array]) -> jax.Array:
+    shape = arrays[0].shape
+    # Sums down the columns vectorise; a sum along one long row does not.
+    lanes = shape[-1] if len(shape) > 1 and shape[-1] > 1 else math.gcd(math.prod(shape), 64)
+    folded = [array.reshape(-1, lanes) for array in arrays]
+    zeros = [jnp.zeros((), array.dtype) for array in arrays]
+    sums = jax.lax.reduce(folded, zeros, lambda a, b: list(map(operator.add, a, b)), (0,))
+    return jnp.stack(sums).sum(1)
+
+
+@_in_one_pass.defjvp
+def _in_one_pass_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _in_one_pass(*primals), _apart(*tangents)
