@@ -15,6 +15,7 @@ import numpy as np
 
 from metaopt._cpu import loops, route
 from metaopt._cpu.sums import sum_each
+from metaopt._util import trees
 from metaopt._util.blocks import Blocks
 from metaopt._util.trees import Tree
 
@@ -25,10 +26,13 @@ Features = Callable[[Tree], Channels]
 Head = Callable[[Channels, Tree], jax.Array]
 Result = tuple[jax.Array, jax.Array]
 
-_NARROW = 8
+_BLOCK = 1 << 18
+# XLA's GPU compiler walks every path through a fused network: two layers of 8 take it minutes.
+_MOST_FUSED_PATHS = 4 * 4
+
+_CPU_NARROW = 8
 # Up to this many entries, the fewest operations are the fastest.
 _SMALL = 512
-_BLOCK = 1 << 18
 _CPU_PRODUCT_BLOCK = 1 << 10
 _CPU_SUM_BLOCK = 1 << 15
 # Up to this many multiplications, a CPU's loop is done sooner than a library call starts.
@@ -40,18 +44,23 @@ def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps
 
     def plain() -> Result:
         scaled = _divide_inputs(layers, eps + mean_squares(entries, features))
-        if _is_worth_fusing(layers, entries):
-            outputs, hidden = _by_sums(scaled, _apart(features(entries)))
-            return head(outputs, entries), hidden
-        return _in_blocks(_by_products, scaled, entries, features, head, _BLOCK)
+        paths = math.prod(len(bias) for _, bias in layers[:-1])
+        if paths > _MOST_FUSED_PATHS or len(_shape(entries)) < 2:
+            return _in_blocks(_by_products, scaled, entries, features, head, _BLOCK)
+        # Each keeps its axis of length 1: XLA would store a channel that is reshaped.
+        channels = [group[i : i + 1] for group in features(entries) for i in range(len(group))]
+        outputs, hidden = _by_sums(scaled, channels)
+        step = jax.lax.optimization_barrier(head(outputs, entries))  # or each reader compiles it
+        return step.reshape(_shape(entries)), hidden
 
     def shortcut() -> Result:
         if Blocks(_shape(entries), _CPU_PRODUCT_BLOCK).is_whole:
             outputs, hidden = _by_products_of_each_shape(layers, features(entries), eps)
             return head(outputs, entries), hidden
-        if _is_worth_fusing(layers, entries):
-            return plain()
         scaled = _divide_inputs(layers, eps + mean_squares(entries, features))
+        if _is_narrow(layers):
+            outputs, hidden = _by_sums(scaled, _apart(features(entries)))
+            return head(outputs, entries), hidden
         network = _by_products_of_each_shape
         return _in_blocks(network, scaled, entries, features, head, _CPU_PRODUCT_BLOCK)
 
@@ -61,18 +70,19 @@ def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps
 def mean_squares(entries: Tree, features: Features) -> jax.Array:
     """Of each channel."""
 
-    def plain(block: Tree) -> jax.Array:
-        return jnp.stack([jnp.mean(x * x) for x in _apart(features(block))])
+    def plain() -> jax.Array:
+        return jnp.concatenate([jnp.mean(x * x, tuple(range(1, x.ndim))) for x in features(entries)])
+
+    def add_block(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
+        return total + share * jnp.stack([jnp.mean(x * x) for x in _apart(features(block))])
 
     def shortcut() -> jax.Array:
         blocks = Blocks(_shape(entries), _CPU_SUM_BLOCK)
         if blocks.is_whole:
             return _mean_squares_of_each_shape(_apart(features(entries)))
-        like = jax.eval_shape(plain, entries)
-        zeros = jnp.zeros(like.shape, like.dtype)
-        return blocks.fold(lambda total, x, _, share: total + share * plain(x), zeros, entries)
+        return blocks.fold(add_block, trees.zeros(jax.eval_shape(plain)), entries)
 
-    return route.choose(lambda: plain(entries), shortcut)
+    return route.choose(plain, shortcut)
 
 
 def _shape(entries: Tree) -> tuple[int, ...]:
@@ -84,11 +94,7 @@ def _apart(channels: Channels) -> Channels:
 
 
 def _is_narrow(layers: Layers) -> bool:
-    return len(layers[0][1]) <= _NARROW
-
-
-def _is_worth_fusing(layers: Layers, entries: Tree) -> bool:
-    return _is_narrow(layers) and math.prod(_shape(entries)) > _SMALL
+    return len(layers[0][1]) <= _CPU_NARROW
 
 
 def _divide_inputs(layers: Layers, mean_squares: jax.Array) -> Layers:

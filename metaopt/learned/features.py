@@ -140,12 +140,14 @@ class Moments(NamedTuple):
         rows, columns = _factored_means(grad * grad + 1e-30)
         if self.columns is not None and columns is not None:
             columns = moving_averages(self.columns, columns, decays.factored)
-        return Moments(
+        moments = Moments(
             moving_averages(self.momenta, grad, decays.momenta),
             moving_averages(self.second_moment, grad * grad, decays.second_moment),
             moving_averages(self.rows, rows, decays.factored),
             columns,
         )
+        # Else their readers recompute them from the old ones, which then cannot be overwritten.
+        return jax.lax.optimization_barrier(moments)
 
 
 def _factored_axes(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -59,10 +59,12 @@ class Statistics(NamedTuple):
     def refreshed(self) -> "Statistics":
         """The same statistics, in the bases that make both covariances diagonal again."""
         (left, left_turn), (right, right_turn) = _diagonalize(self.left), _diagonalize(self.right)
-        momenta = jnp.stack([self.fast, self.slow])
-        momenta = momenta if left_turn is None else left_turn.T @ momenta
-        fast, slow = momenta if right_turn is None else momenta @ right_turn
-        return Statistics(fast, slow, left, right)
+
+        def turned(momentum: jax.Array) -> jax.Array:
+            momentum = momentum if left_turn is None else left_turn.T @ momentum
+            return momentum if right_turn is None else momentum @ right_turn
+
+        return Statistics(turned(self.fast), turned(self.slow), left, right)
 
     def repaired(self) -> "Statistics":
         """With orthogonal bases again. Each refresh adds rounding, most of all on a TPU."""
