@@ -1,31 +1,31 @@
-"""Learned architectures against published trajectories, and their fast paths against plain ones."""
+"""Learned architectures against published trajectories and known answers."""
 
-import os
-from pathlib import Path
+import subprocess
+import sys
 
 import flax.serialization
 import jax
 import numpy as np
+import optax
 import pytest
-from helpers import DATA, ROOT, assert_close, random_theta, random_tree, trajectory
+from helpers import DATA, assert_close, random_theta, random_tree, trajectory
 
 import metaopt
 from metaopt import MetaoptError, learned
-from metaopt.learned import entrywise_layers, newton_schulz, per_parameter, tensors
+from metaopt._util import trees
+from metaopt.learned import buckets, newton_schulz
 from metaopt.learned.eigen.basis import Side, Statistics
 
 REFERENCE = DATA / "reference"
-CELO = Path(os.environ.get("CELO_WEIGHTS", ROOT.parent / "shared/reference/celo.msgpack"))
 
 
 @pytest.mark.parametrize(
     "name", ["mlp", "adafac_mlp", "rnn_mlp", "nn_adam", "velo", "celo", "celo2"]
 )
-def test_matches_the_published_trajectory(name, tmp_path):
-    source = CELO if name == "celo" else REFERENCE / f"{name}.msgpack"
-    if not source.exists():
-        pytest.skip("CELO_WEIGHTS is not set")
-    learned.import_weights(source, name, tmp_path / "w.safetensors")
+@pytest.mark.parametrize("route", ["auto", pytest.param("accelerator", marks=pytest.mark.slow)])
+def test_matches_the_published_trajectory(name, route, tmp_path, monkeypatch):
+    monkeypatch.setenv("METAOPT_ROUTE", route)
+    learned.import_weights(REFERENCE / f"{name}.msgpack", name, tmp_path / "w.safetensors")
     with np.load(REFERENCE / f"{name}.npz") as stored:
         recorded = dict(stored)
     params, grads = (
@@ -46,47 +46,6 @@ def moves(architecture, shapes, scale=1.0, theta=None, steps=3):
     return jax.tree.map(
         lambda path, start: path[-1] - start, trajectory(optimizer, params, grads), params
     )
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("mlp", {}),
-        ("adafac_mlp", {"nominal_step": 1e-3}),
-        ("adafac_mlp", {"hidden_size": 12}),
-        ("rnn_mlp", {"lstm_size": 4, "hidden_size": 12}),
-    ],
-)
-def test_blocks_and_fused_layers_equal_the_plain_computation(name, options, monkeypatch):
-    architecture, shapes = learned.get(name, **options), {"k": (2, 11, 7)}
-    plain = moves(architecture, shapes)
-    monkeypatch.setattr(entrywise_layers, "_SMALL", 4)
-    if name == "adafac_mlp":  # its channels have three shapes, which now stay apart
-        assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-7)
-    for size in ("_CPU_PRODUCT_BLOCK", "_CPU_SUM_BLOCK", "_ALWAYS_WHOLE"):
-        monkeypatch.setattr(per_parameter, size, 45)
-    assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-7)
-
-
-def test_large_tensors_take_other_routes_to_the_same_step(monkeypatch):
-    architecture = learned.get("mlp", hidden_size=4)
-    shapes = {"a": (3, 4), "b": (4,), "c": (3, 4), "d": (4,)}
-    plain = moves(architecture, shapes)
-    monkeypatch.setattr(tensors, "_LARGE", 12)
-    monkeypatch.setattr(tensors, "_FILLS_CACHE", 4)
-    assert_close(moves(architecture, shapes), plain, rtol=1e-3, atol=1e-8)
-
-
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_each_of_many_stacked_tensors_gets_its_own_step(on_cpu, monkeypatch):
-    architecture, shapes = learned.get("adafac_mlp"), dict.fromkeys("abcde", (3, 4))
-    monkeypatch.setenv("METAOPT_ROUTE", "auto" if on_cpu else "accelerator")
-    monkeypatch.setattr(entrywise_layers, "_SMALL", 4)
-    optimizer = architecture.opt_fn(random_theta(architecture))
-    params, grads = random_tree(shapes), random_tree(shapes, 1)
-    step = jax.jit(lambda p, g: optimizer.rule(None).update(g, optimizer.rule(None).init(p), p)[0])
-    alone = {name: step(params[name], grads[name]) for name in shapes}
-    assert_close(step(params, grads), alone, rtol=1e-3, atol=1e-8)
 
 
 @pytest.mark.parametrize(("steps", "error"), [(2, 0.3), (3, 0.02), (4, 1e-3)])
@@ -214,3 +173,101 @@ def test_import_says_what_it_expected_and_found(source, arch, length, message, t
     with pytest.raises(MetaoptError, match=message):
         learned.import_weights(tmp_path / "theta", arch, tmp_path / "w")
     assert not (tmp_path / "w").exists()
+
+
+def test_velo_imports_as_google_stores_it(tmp_path):
+    theta = flax.serialization.msgpack_restore((REFERENCE / "velo.msgpack").read_bytes())
+    stored = {"params": theta, "gen_id": "a1", "step": 4000}
+    (tmp_path / "params").write_bytes(flax.serialization.msgpack_serialize(stored))
+    for source in (tmp_path / "params", REFERENCE / "velo.msgpack"):
+        learned.import_weights(source, "velo", tmp_path / f"{source.stem}.safetensors")
+    assert_close(*(learned.read(tmp_path / f"{n}.safetensors").theta for n in ("params", "velo")))
+
+
+def test_celo2_as_its_authors_run_it():
+    shapes = {"bias": (3,), "embedding": (5, 3), "hidden": (3, 4)}
+    params, grads = random_tree(shapes), random_tree(shapes, 1, steps=(6,))
+    theta = random_theta(learned.get("celo2"))
+    options = {"schedule": "warmup_cosine", "warmup_fraction": 0.2, "adamw": True}
+    ours = learned.get("celo2", learning_rate=0.01, vector_factor=3, weight_decay=0.1, **options)
+    rate = optax.warmup_cosine_decay_schedule(0, 0.01, 2, 10)
+    unit = learned.get("celo2", learning_rate=1.0, weight_decay=0.1).opt_fn(theta).as_optax()
+    rules = {
+        "celo2": optax.chain(unit, optax.scale_by_schedule(rate)),
+        "adamw": optax.adamw(lambda step: 3 * rate(step), 0.9, 0.95, weight_decay=0.1),
+    }
+    labels = {"bias": "adamw", "embedding": "adamw", "hidden": "celo2"}
+    theirs = metaopt.baselines.OptaxOptimizer(optax.partition(rules, labels))
+    assert_close(*(trajectory(opt, params, grads, 10) for opt in (ours.opt_fn(theta), theirs)))
+
+
+def test_entries_without_a_gradient_rest_but_for_the_decay_that_was_asked_for():
+    params, grads = random_tree({"w": (6, 5)})["w"], random_tree({"w": (6, 5)}, 1, (20,))["w"]
+    idle = np.tri(6, 5, -2, dtype=bool) | (np.arange(5) == 4)
+    grads[:, idle] = 0
+    end = trajectory(metaopt.pretrained(), params, grads, 20)[-1]
+    assert ((end == params) == idle).all()
+    end = trajectory(metaopt.pretrained(weight_decay=1.0), params, grads, 20)[-1]
+    assert_close(end[idle], params[idle] * np.prod(1 - 2 * (1 - np.arange(20) / 20) / 20))
+
+
+@pytest.mark.parametrize("name", ["eigen", "mlp", "adafac_mlp", "rnn_mlp"])  # the others clip
+def test_a_huge_gradient_entry_is_left_out(name):
+    architecture, shapes = learned.get(name), {"w": (3, 3)}
+    optimizer = architecture.opt_fn(random_theta(architecture))
+    params, grads, paths = random_tree(shapes), random_tree(shapes, 1, steps=(6,)), []
+    for entry in (1e20, 0):
+        grads["w"][2, 0, 0] = entry
+        paths.append(trajectory(optimizer, params, grads)["w"])
+    assert np.isfinite(paths[0]).all() and (paths[0] == paths[1]).all()
+
+
+def test_uneven_vectors_are_not_all_padded_to_the_longest(monkeypatch):
+    def state_bytes(params):
+        return trees.nbytes(jax.eval_shape(metaopt.pretrained().as_optax(10).init, params))
+
+    params = [jax.ShapeDtypeStruct((n,), "float32") for n in (10**6, *[8] * 300)]
+    assert state_bytes(params) < 4 * trees.nbytes(params)
+    architecture, shapes = learned.get("eigen"), {"a": (2,), "b": (3,), "c": (3,), "d": (40,)}
+    pooled = moves(architecture, shapes)
+    monkeypatch.setattr(buckets, "_FREE_PADDING", 0)
+    assert_close(moves(architecture, shapes), pooled)
+
+
+def test_the_eigenbasis_stays_orthogonal_when_products_are_rounded_as_on_a_tpu(monkeypatch):
+    exact = jax.lax.dot_general
+    grads = random_tree({"g": (8, 8)}, steps=(4000,))["g"]
+
+    def rounded(a, b, *arguments, **options):
+        a, b = (jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) for x in (a, b))
+        return exact(a, b, *arguments, **options)
+
+    tx = metaopt.load(learned.PRETRAINED, refresh_every=1).as_optax(len(grads))
+    monkeypatch.setattr("jax._src.lax.lax.dot_general", rounded)
+    with jax.default_matmul_precision("bfloat16"):  # so that no earlier trace is reused
+        step = lambda state, g: (tx.update(g, state, grads[0])[1], None)  # noqa: E731
+        state = jax.jit(lambda: jax.lax.scan(step, tx.init(grads[0]), grads)[0])()
+    errors = abs(np.linalg.svd(state.rule.statistics[0].left.basis)[1] - 1)
+    assert 1e-4 < errors.max() < 0.02
+
+
+def test_an_added_feature_with_no_weight_changes_nothing():
+    class WithSign(learned.AdafacMLP):
+        def features(self, entries):
+            return [jax.numpy.sign(entries.grad), *super().features(entries)]
+
+    shapes, theta = {"b": (3,), "w": (4, 3)}, random_theta(WithSign())
+    first = theta["mlp"]["mlp/~/linear_0"]
+    used = moves(WithSign(), shapes, theta=theta)
+    first["w"][0] = 0
+    unused = moves(WithSign(), shapes, theta=theta)
+    first["w"] = first["w"][1:]
+    assert_close(unused, moves(learned.AdafacMLP(), shapes, theta=theta), atol=1e-8)
+    assert not np.allclose(used["w"], unused["w"], atol=1e-7)
+
+
+def test_the_shipped_optimizer_imports_only_what_it_needs():
+    code = "import sys, metaopt; metaopt.pretrained(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    unwanted = {"haiku", "msgpack", "pydantic", "orbax", "metaopt.baselines", "metaopt.tasks"}
+    assert "metaopt.learned.eigen.rule" in loaded and not loaded & unwanted

@@ -71,7 +71,9 @@ def mean_squares(entries: Tree, features: Features) -> jax.Array:
     """Of each channel."""
 
     def plain() -> jax.Array:
-        return jnp.concatenate([jnp.mean(x * x, tuple(range(1, x.ndim))) for x in features(entries)])
+        return jnp.concatenate(
+            [jnp.mean(x * x, tuple(range(1, x.ndim))) for x in features(entries)]
+        )
 
     def add_block(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
         return total + share * jnp.stack([jnp.mean(x * x) for x in _apart(features(block))])

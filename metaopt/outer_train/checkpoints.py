@@ -178,6 +178,7 @@ class Checkpoints:
             self._check_fit(*map(packed.describe, (shared, {"shared": self._plain.shared})))
         placed = self._mesh.replicate(list(shared.values()))
         state = State(_arrange(placed, self._shapes.shared), [])
+        particles = _with_masks(particles, self._plain.particles)
         if _fits(particles, self._plain.particles):
             placed = self._mesh.shard(particles)
             return state._replace(particles=_arrange(placed, self._shapes.particles))
@@ -250,6 +251,15 @@ def _split(rows: np.ndarray, row: Tree) -> Tree:
 def _fits(leaves: Iterable[np.ndarray], shapes: Tree) -> bool:
     expected = [(like.dtype, like.shape) for like in jax.tree.leaves(shapes)]
     return [(leaf.dtype, leaf.shape) for leaf in leaves] == expected
+
+
+def _with_masks(leaves: list[np.ndarray], shapes: Tree) -> list[np.ndarray]:
+    """Format 1 lacks `eigen`'s masks of idle entries. With none idle, episodes go on as before."""
+    leaves = list(leaves)
+    for place, like in enumerate(jax.tree.leaves(shapes)):
+        if like.dtype == bool and like.ndim > 1 and not _fits(leaves[place : place + 1], like):
+            leaves.insert(place, np.zeros(like.shape, bool))
+    return leaves
 
 
 def _arrange(leaves: list[jax.Array], shapes: Tree) -> Tree:

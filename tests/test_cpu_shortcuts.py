@@ -1,0 +1,102 @@
+"""Each CPU shortcut equals the plain form, and the route follows the device compiled for."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, random_theta, random_tree, trajectory
+
+import metaopt
+from metaopt import learned
+from metaopt._cpu import entrywise, linalg, loops, route, sums
+from metaopt._util import blocks
+from metaopt.learned import buckets
+
+X, W = random_tree({"x": (6, 2, 5), "w": (5, 3)}).values()
+OPERATIONS = {
+    "sum_each": (
+        lambda x: sums.sum_each([x, x * x]),
+        lambda x: jnp.stack([x.sum(), (x * x).sum()]),
+    ),
+    "product": (lambda x: linalg.product(x, W * x[0, 0, 0]), lambda x: x @ (W * x[0, 0, 0])),
+    "split": (lambda x: loops.split(x, [1, 2, 1, 1, 1]), lambda x: jnp.split(x, [1, 3, 4, 5])),
+    "map_instances": (
+        lambda x: loops.map_instances(jnp.cumsum, x[:, 0]),
+        lambda x: x[:, 0].cumsum(1),
+    ),
+    "unfused": (lambda x: loops.unfused(lambda: x * x), lambda x: x * x),
+}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_operation_and_its_gradient(name, platform):
+    def with_gradient(function):
+        total = lambda x: sum(jnp.sin(y).sum() for y in jax.tree.leaves(function(x)))  # noqa: E731
+        return jax.jit(lambda x: (function(x), jax.grad(total)(x)))(X)
+
+    ours, known = OPERATIONS[name]
+    assert_close(
+        with_gradient(route.compiled_for(platform, ours)), with_gradient(known), 1e-4, 1e-4
+    )
+
+
+def test_decompositions_in_a_batch():
+    matrices = X.mT @ X
+    values = jax.jit(jax.vmap(lambda m: linalg.decompose(jnp.linalg.eigvalsh, m)))(matrices)
+    assert_close(values, np.linalg.eigvalsh(matrices), atol=1e-4)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("width", [3, 12])
+@pytest.mark.parametrize("size", ["small", "whole", "in blocks"])
+def test_every_form_of_the_entrywise_mlp_against_numpy(size, width, platform, monkeypatch):
+    if size != "small":
+        monkeypatch.setattr(entrywise, "_SMALL", 4)
+    if size == "in blocks":
+        monkeypatch.setattr(blocks, "_ALWAYS_WHOLE", 45)
+        for name in ("_BLOCK", "_CPU_PRODUCT_BLOCK", "_CPU_SUM_BLOCK"):
+            monkeypatch.setattr(entrywise, name, 45)
+    shapes = [(2, 11, 7), (2, 2, 11, 1), (7,)]
+    entries = list(random_tree(dict(enumerate(shapes))).values())
+    sizes = [(4, width), (width, width), (width, 2)]
+    layers = [
+        tuple(random_tree({"w": s, "b": s[1:]}, seed).values()) for seed, s in enumerate(sizes)
+    ]
+    mlp = learned.EntrywiseMLP(features=list, head=lambda o, e: o[0] + o[1] * e[0])
+    step, hidden = jax.jit(route.compiled_for(platform, mlp.apply_layers))(layers, entries)
+
+    x = np.stack(np.broadcast_arrays(entries[0], *entries[1], entries[2]), -1)
+    x = x / np.sqrt((x**2).mean((0, 1, 2)) + 1e-5)
+    for w, b in layers[:-1]:
+        x = np.maximum(x @ w + b, 0)
+    outputs = x @ layers[-1][0] + layers[-1][1]
+    assert_close(step, outputs[..., 0] + outputs[..., 1] * entries[0], 1e-4, 1e-4)
+    assert_close(hidden, x.mean((0, 1, 2)), 1e-4)
+
+
+def test_large_tensors_step_as_small_ones_do(monkeypatch):
+    architecture = learned.get("mlp", hidden_size=4)
+    optimizer = architecture.opt_fn(random_theta(architecture))
+    shapes = {"a": (3, 4), "b": (3, 4)} | dict.fromkeys("cdefg", (4,))
+    params, grads = random_tree(shapes), random_tree(shapes, 1, steps=(2,))
+    together = trajectory(optimizer, params, grads)
+    assert_close(trajectory(optimizer, params["f"], grads["f"]), together["f"], 1e-7, 1e-7)
+    monkeypatch.setattr(buckets, "_LARGE", 12)
+    monkeypatch.setattr(loops, "_FILLS_CACHE", 4)
+    assert_close(trajectory(optimizer, params, grads), together, 1e-7, 1e-7)
+
+
+def test_the_route_follows_the_target_and_not_the_machine(monkeypatch):
+    def lowered_for(platform):
+        function = lambda x: route.choose(lambda: jnp.sin(x), lambda: jnp.cos(x))  # noqa: E731
+        text = jax.jit(function).trace(1.0).lower(lowering_platforms=[platform]).as_text()
+        return "stablehlo.sine" in text, "stablehlo.cosine" in text
+
+    plain, shortcut = (True, False), (False, True)
+    assert list(map(lowered_for, ("cpu", "cuda", "tpu"))) == [shortcut, plain, plain]
+    monkeypatch.setenv("METAOPT_ROUTE", "accelerator")
+    assert lowered_for("cpu") == plain
+    monkeypatch.setenv("METAOPT_ROUTE", "gpu")
+    with pytest.raises(metaopt.MetaoptError, match="METAOPT_ROUTE 'gpu'"):
+        lowered_for("cpu")
