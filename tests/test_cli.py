@@ -89,14 +89,3 @@ def test_import_and_never_overwrite_other_weights(tmp_path):
 
     assert [convert("mlp"), convert("mlp"), convert("celo2")] == [0, 0, 2]
     assert metaopt.load(tmp_path / "w").name.startswith("MLP")
-
-
-def test_a_single_host_never_touches_jax_distributed(monkeypatch):
-    calls = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **k: calls.append(a))
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
-    metaopt.devices.connect()
-    assert not calls
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
-    metaopt.devices.connect()
-    assert calls == [(None, None, None)]

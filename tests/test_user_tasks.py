@@ -28,6 +28,8 @@ def make(loss=squared, data=None, **options):
 @pytest.mark.parametrize("path", sorted((ROOT / "tasks").glob("*.py")), ids=lambda path: path.stem)
 @pytest.mark.slow
 def test_worked_examples(path):
+    for library in {"equinox_loader": ["torch"], "nnx_batch_norm": ["flax.nnx"]}.get(path.stem, []):
+        pytest.importorskip(library, exc_type=ImportError)
     (task,), optimizer, key = (
         tasks.from_spec(f"{path}:task"),
         baselines.Adam(0.03),

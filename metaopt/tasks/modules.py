@@ -37,7 +37,7 @@ class _Equinox(Plain):
     def split(self, model: Any) -> tuple[Tree, Tree]:
         # In the first model's structure: a static field may hold a new lambda in every model.
         leaves = jax.tree.leaves(model, is_leaf=lambda leaf: leaf is None)
-        arrays = self._eqx.filter(self._structure.unflatten(leaves), self._eqx.is_array)
+        arrays = self._eqx.filter(jax.tree.unflatten(self._structure, leaves), self._eqx.is_array)
         params, others = self._eqx.partition(arrays, self._eqx.is_inexact_array)
         return params, others if jax.tree.leaves(others) else None
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,14 +66,15 @@ def mlp_task(
     """`rows` has each split's row numbers. `inputs` and `target` are for the description."""
     splits = {split: {"x": x[part], "y": y.values[part]} for split, part in rows.items()}
     if y.classes:
-        outputs, loss, about = y.classes, losses.cross_entropy, f"{y.classes:,} classes"
+        outputs, about = y.classes, f"{y.classes:,} classes"
         if unseen := y.classes - len(np.unique(splits["train"]["y"])):
             about += f", {unseen:,} of them with no training row"
     else:
-        outputs, loss = y.values.shape[1], losses.squared_error
+        outputs = y.values.shape[1]
         about = "a number, standardised" if outputs == 1 else f"{outputs:,} numbers, standardised"
     about = f"{inputs}; target {target}: {about}"
     dataset = Dataset(path.name, lambda: splits, x.shape[1:], outputs, about=about)
+    loss: Any = losses.cross_entropy if y.classes else losses.squared_error
     return Supervised(dataset, partial(models.mlp, hidden=(64, 64)), loss, splits=tuple(splits))
 
 
