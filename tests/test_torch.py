@@ -31,7 +31,8 @@ def adamw():
 
 
 def torch_adamw(model):
-    return torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters()]
+    return torch.optim.AdamW(groups, 0.01)
 
 
 class Polyak(metaopt.base.Optimizer):
@@ -126,10 +127,10 @@ def test_narrow_weights_step_as_in_jax_and_keep_float32_state(dtype):
     params = {name: np.array(_tensors.lend(p)) for name, p in model.named_parameters()}
     loss_of(model).backward()
     grads = {name: np.stack([_tensors.lend(p.grad)] * 3) for name, p in model.named_parameters()}
-    optimizer = Optimizer(model, adamw())
+    optimizer = Optimizer(model, opt := baselines.Adam(0.01))
     for _ in range(3):
         optimizer.step()
-    expected = jax.tree.map(lambda x: np.float32(x[-1]), trajectory(adamw(), params, grads))
+    expected = jax.tree.map(lambda x: np.float32(x[-1]), trajectory(opt, params, grads))
     assert_equal(weights(model), expected)
     assert model[0].weight.dtype == dtype
     optimizer.load_state_dict(optimizer.state_dict())
