@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?")
 _ARRAY = re.compile(r"(?:pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
-_COLLECTIVE = re.compile(r"(all-\w+|reduce-scatter|collective-\w+)(?:-start)?")
+_COLLECTIVE = re.compile(r"(all-[\w-]+?|reduce-scatter|collective-\w+)(?:-start)?")
 _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}
 
@@ -45,6 +45,10 @@ def count(text: str) -> Counts:
             operands = re.findall(r"%([\w.-]+)", operands)
             current[name] = Instruction(name, _nbytes(kind), opcode, operands, attributes)
     return _count("ENTRY", computations)
+
+
+def is_collective(name: str) -> bool:
+    return _COLLECTIVE.fullmatch(name) is not None
 
 
 def _nbytes(kind: str) -> int:
