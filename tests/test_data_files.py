@@ -1,5 +1,6 @@
 """Tasks made from a table, an .npz or a text file alone."""
 
+import gzip
 import unicodedata
 import zipfile
 from pathlib import Path
@@ -85,6 +86,7 @@ SPREADSHEET = HOUSES.to_csv(index=False, sep=";", decimal=",", lineterminator="\
             "t.csv:target=007,drop=(1.10,x)",
             HOUSES.assign(x=X[:200, 0], z=X[:200, 1]).rename(columns={"price": "007", "z": "1.10"}),
         ),
+        ("t.csv.gz", gzip.compress(CSV.encode())),
         ("t.tsv", CSV.replace(",", "\t")),
         ("t.txt:format=tsv,encoding=utf-16", CSV.replace(",", "\t").encode("utf-16")),
         ("t.jsonl", HOUSES.to_json(orient="records", lines=True)),

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import ROOT
 
+import metaopt
 from metaopt import MetaoptError, baselines, tasks
 from metaopt._run import inner
 from metaopt._util import trees
@@ -112,3 +114,12 @@ def test_an_nnx_module():
     (mean,) = (x for name, x in trees.by_path(state.model_state).items() if "mean" in name)
     np.testing.assert_allclose(mean, X.mean(0), atol=0.15)
     assert trees.size(state.params) == 6 + 4
+
+
+@pytest.mark.slow
+def test_meta_training_on_a_module_resumes(tmp_path):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    recipe = {"optimizer": "learnable_sgd", "tasks": f"{ROOT}/tasks/nnx_batch_norm.py"}
+    recipe |= {"pairs": 1, "window": 2, "devices": 1, "progress": False, "out": tmp_path}
+    first, second = (metaopt.train(outer_steps=steps, **recipe).theta for steps in (1, 2))
+    assert np.isfinite(second["learning_rate"]) and second != first

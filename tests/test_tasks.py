@@ -67,6 +67,18 @@ def test_the_listed_sizes_are_true():
     assert {name: parameters(name) for name in tasks.names()} == catalog.PARAMETERS
 
 
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("digits_mlp", "10 classes"),
+        ("digits_autoencoder", "the input itself"),
+        ("diabetes_mlp", "1 number"),
+    ],
+)
+def test_the_description_names_the_target(name, target):
+    assert f"; target {target};" in tasks.describe(tasks.get(name))
+
+
 def test_sizes():
     assert parameters("fashion8_mlp32") == 65 * 32 + 33 * 10
     assert parameters("digits_mlp", width=2) == 65 * 64 + 65 * 10

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from metaopt._util.errors import check_count
 from metaopt._util.trees import Tree
-from metaopt.tasks import checks, layers
+from metaopt.tasks import checks, layers, losses
 from metaopt.tasks.base import (
     SPLITS,
     LossOutput,
@@ -62,11 +62,12 @@ class Supervised(TaskFamily):
         return f"{self.model.func.__name__}({', '.join(f'{k}={v}' for k, v in shown.items())})"
 
     def summary(self) -> str:
-        dataset, y = self.dataset, self.data["train"].get("y")
-        if y is None:
-            target = "the input itself"
-        else:
-            target = f"{dataset.outputs} {'numbers' if y.dtype.kind == 'f' else 'classes'}"
+        dataset = self.dataset
+        targets: dict[object, str] = {
+            losses.cross_entropy: f"{dataset.outputs} classes",
+            losses.squared_error: f"{dataset.outputs} number{'s' * (dataset.outputs > 1)}",
+        }
+        target = targets.get(self.loss, "the input itself")
         about = dataset.about or f"{dataset.name} of shape {dataset.shape}; target {target}"
         model = self.model_name + ("" if self.width == 1 else f" at {self.width:g}x width")
         return f"{super().summary()}; {about}; {model}, batches of {self.batch_size}"
