@@ -205,6 +205,7 @@ class _Trainer:
         self.template = self._stored(jax.eval_shape(init, params))
         mesh = Mesh(jax.devices(), ("batch",))
         whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], ["batch"]))
+        self.replicated = whole
         jit = functools.partial(jax.jit, out_shardings=whole)
         self.init = jit(lambda params: self._pack(init(params)))
         self.step = jit(
@@ -275,6 +276,8 @@ def _update_params(
 ) -> tuple[tuple[Arrays, _Trainer], Tree, Tree]:
     arrays, trainer = optimizer_state
     params = None if trainer.optimizer.averages_params else current_param_container
+    # A workload may start them on one device, and the second step would then compile again.
+    params, model_state = jax.device_put((params, model_state), trainer.replicated)
     arrays, params, model_state, loss = trainer.step(arrays, params, model_state, batch, rng)
     if global_step % _STEPS_PER_LOG == 0 and workload.metrics_logger is not None:
         workload.metrics_logger.append_scalar_metrics({"loss": loss.item()}, global_step)

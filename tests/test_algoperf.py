@@ -44,6 +44,7 @@ class Model(nn.Module):
 
 class Workload:
     step_hint = 20
+    traces = 0
 
     def __init__(self):
         rng, self.logged = np.random.default_rng(0), []
@@ -69,6 +70,7 @@ class Workload:
         return variables.pop("params"), variables
 
     def model_fn(self, params, batch, state, mode, rng, update_batch_norm, dropout_rate=0.1):
+        self.traces += 1
         return Model().apply(
             {"params": params, **state},
             batch["inputs"],
@@ -159,6 +161,7 @@ def test_a_trials_hyperparameters_reach_the_step_and_the_optimizer():
     opt = baselines.ClipByGlobalNorm(baselines.HeavyBall(0.5, 0.75, 0.01), 0.1)
     assert_close(harness(functions, values, workload), on_one_device(opt, 10, **step))
     assert [(step, list(metrics)) for step, metrics in workload.logged] == [(0, ["loss"])]
+    assert workload.traces == 1  # the harness's clock runs while a step compiles
 
 
 @pytest.mark.slow

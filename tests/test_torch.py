@@ -185,6 +185,14 @@ def test_views_and_unusual_memory_stay_in_place():
     assert_close(flat.numpy(), their_flat.numpy())
 
 
+def test_a_step_in_inference_mode_leaves_the_model_trainable():
+    model = mlp()
+    loss_of(model).backward()
+    with torch.inference_mode():
+        Optimizer(model, baselines.SGD(0.1)).step()
+    assert not model[0].weight.is_inference()
+
+
 def test_autograd_notices_a_step():
     for model in mlp(), mlp().share_memory():
         loss = sum(p.square().sum() for p in model.parameters())

@@ -94,6 +94,7 @@ def can_move(param: torch.Tensor) -> bool:
     )
 
 
+@torch.inference_mode(False)  # or the parameters could never be trained again
 def move(params: Sequence[torch.Tensor], arrays: Iterable[jax.Array]) -> None:
     """Makes each array's memory its parameter's."""
     for param, array in zip(params, arrays, strict=True):
