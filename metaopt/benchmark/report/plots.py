@@ -108,7 +108,7 @@ class Plots:
                 _draw_curves(axes, outcome, f"{split}/{metric}", self._style(name))
             self._draw_tuning(rates, budget, outcome, self._style(name))
         rates.set(xlabel="learning rate", title=f"{settings.split} {metric} by rate")
-        budget.set(xlabel="trials", title="expected best of that many trials")
+        budget.set(xlabel="trials", title="expected best trial")
         budget.xaxis.set_major_locator(MaxNLocator(integer=True))
         if any(outcome.trials for outcome in outcomes.values()):
             _logarithmic(rates, "x", base=10)
