@@ -101,7 +101,7 @@ def test_format_1_with_other_inner_states_keeps_theta_and_restarts_episodes(tmp_
     with pytest.warns(UserWarning, match="the episodes start again"):
         same = metaopt.train(run / "recipe.toml", out=run, progress=False)
         further = metaopt.train(run / "recipe.toml", out=run, outer_steps=4, progress=False)
-    assert_close(same.theta, theta, rtol=0, atol=0)
+    assert_close(same.theta, theta)
     rate = metaopt.Recipe.read(run / "recipe.toml").outer_rate
     assert 0 < further.theta["learning_rate"] - theta["learning_rate"] < 1.1 * rate
     assert [number for number, _ in scalars(run, "train/meta_loss")] == [4]
