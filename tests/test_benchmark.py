@@ -116,6 +116,7 @@ def test_outputs_keep_names_as_text(folder):
         assert columns == {"optimizer", "task", "learning_rate"}
 
 
+@pytest.mark.slow
 def test_only_new_or_changed_cells_run(folder, tmp_path, monkeypatch):
     out, trained, train = shutil.copytree(folder, tmp_path / "out"), set(), Sweep.train
     monkeypatch.setattr(
@@ -146,6 +147,7 @@ def test_report_merges_and_refuses(folder, results, tmp_path):
         benchmark.report(paths[0], paths[2], out=tmp_path / "refused")
 
 
+@pytest.mark.slow
 def test_random_search_on_a_validation_metric_at_two_horizons(tmp_path):
     options = {
         "search": "random",
@@ -164,6 +166,7 @@ def test_random_search_on_a_validation_metric_at_two_horizons(tmp_path):
     assert results.standing("sgdm", variant="5 steps").speedup > 1
 
 
+@pytest.mark.slow
 def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
     options = COMMON | {"optimizers": "sgd", "references": "sgd", "steps": 60, "max_budget": 1}
     plain = benchmark.run(out=tmp_path / "plain", **options)

@@ -84,6 +84,7 @@ def test_a_run_extends_on_another_device_count_with_many_steps_per_dispatch(whol
 @pytest.mark.parametrize(
     "estimator", ["nres", "truncated_es", "full_es", "backprop", "backprop:whole=true"]
 )
+@pytest.mark.slow
 def test_the_device_count_does_not_change_the_meta_gradient(estimator, tmp_path):
     counts = (1, 2, 4) if estimator in ("nres", "backprop") else (1, 4)
     plain = {
@@ -125,6 +126,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(whole, copy, monkeypatch):
     assert trees.digest(train(copy).theta) == trees.digest(whole.theta)
 
 
+@pytest.mark.slow
 def test_init_from_with_a_frozen_part_and_validation(whole, tmp_path):
     validation = {"validate_every": 10, "validate_tasks": RECIPE["tasks"], "validate_steps": 8}
     result = train(tmp_path, optimizer=None, init_from=whole.out, frozen="momentum", **validation)
@@ -135,6 +137,7 @@ def test_init_from_with_a_frozen_part_and_validation(whole, tmp_path):
     assert list(speedups) == [10, 20] and best["step"] == max(speedups, key=speedups.get)
 
 
+@pytest.mark.slow
 def test_a_random_key_in_the_model_state_survives_a_checkpoint(tmp_path):
     def loss(params, key, batch, _):
         key, noise_key = jax.random.split(key)
@@ -189,6 +192,7 @@ def test_a_run_that_cannot_fit_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "outer_train").glob("*.toml")), ids=lambda path: path.stem
 )
+@pytest.mark.slow
 def test_every_recipe_gets_a_meta_gradient(path, tmp_path):
     tiny = {key: RECIPE[key] for key in ("pairs", "window", "min_horizon", "max_horizon")}
     tiny["tasks"] = f"{DATA}/bowl.py:matrix_task"

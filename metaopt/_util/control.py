@@ -1,7 +1,6 @@
 """Control flow that stays cheap and safe under `vmap`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -16,7 +15,7 @@ def anywhere(flag: jax.Array) -> jax.Array:
 
 
 @anywhere.def_vmap
-def _anywhere_in_batch(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+def _anywhere_in_batch(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Array, bool]:
     return anywhere(flag), False
 
 

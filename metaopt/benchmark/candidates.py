@@ -10,7 +10,7 @@ import optax
 from metaopt._config import resolve
 from metaopt._util import files
 from metaopt._util.trees import Tree
-from metaopt.base import LearnedOptimizer, Optimizer, Scalar
+from metaopt.base import LearnedOptimizer, Optimizer, Scalar, as_optax
 from metaopt.baselines import registry, spaces
 from metaopt.baselines.wrappers import Wrapper
 
@@ -60,7 +60,8 @@ class _Scaled(Wrapper):
     factor: Scalar
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        return self._around(num_steps, after=lambda steps: optax.tree.scale(self.factor, steps))
+        inner = as_optax(self.optimizer, num_steps, self.layout)
+        return optax.chain(inner, optax.scale(self.factor))
 
 
 def from_source(source: files.PathLike | Optimizer | Candidate) -> Candidate:

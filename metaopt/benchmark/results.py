@@ -191,7 +191,7 @@ def merge(paths: Sequence[files.PathLike]) -> Results:
         for task in record.tasks:
             if tasks.setdefault(task.name, task) != task:
                 reasons.append(f"the task {task.name} has other code or data")
-        for cell in record.cells:
+        for cell in [] if reasons else record.cells:  # other settings give other shapes
             known = cells.setdefault((cell.optimizer, cell.task), cell)
             if known.outcome and cell.outcome and not _same_runs(known, cell, first):
                 reasons.append(
