@@ -25,11 +25,12 @@ def show() -> None:
         for name, factory in sorted(from_optax.factories().items())
         if name not in baselines.names() and _is_usable(name)
     }
+    architectures = {name: type(learned.get(name)) for name in learned.names()}
     sections: dict[str, Mapping[str, object]] = {
         "Hand-designed optimizers": registry.REGISTRY,
         "From optax": others,
         "Schedules": schedules.REGISTRY,
-        "Learned optimizers": {"pretrained": metaopt.pretrained, **learned.registry.REGISTRY},
+        "Learned optimizers": {"pretrained": metaopt.pretrained, **architectures},
         "Estimators": estimators.REGISTRY,
     }
     for title, entries in sections.items():
