@@ -23,6 +23,23 @@ Scalar = Any  # a Python number, or an array of shape () that may be traced
 
 
 class OptState(NamedTuple):
+    """Everything that changes from step to step.
+
+    Args:
+        params: The weights at which to take the next gradient.
+        model_state: What the model updates itself, such as batch statistics, or None.
+        iteration: The number of updates so far.
+        num_steps: The length of the run, or None.
+        rule_state: The state of `as_optax`. If `init` was given a layout, it is the one entry of a
+            dict, whose key carries the layout.
+
+    Examples:
+        >>> from metaopt.baselines import SGD
+        >>> state = SGD().init(1.0, num_steps=100)
+        >>> int(state.iteration), int(state.num_steps)
+        (0, 100)
+    """
+
     params: Tree
     model_state: Tree
     iteration: jax.Array
@@ -69,7 +86,19 @@ class Optimizer(abc.ABC):
     """A shell that carries parameters, model state and the step count around one optax rule.
 
     A subclass writes `rule`. The shell shows that rule float32 (or wider) leaves that are never
-    empty, and keeps the dtypes of its state fixed.
+    empty, keeps the dtypes of its state fixed, and shards that state as the parameters are.
+
+    Examples:
+        >>> import optax
+        >>> from metaopt import base
+        >>> class Annealed(base.Optimizer):
+        ...     needs_num_steps = True
+        ...     def rule(self, num_steps):
+        ...         return optax.sgd(lambda step: 0.5 * (1 - step / num_steps))
+        >>> opt = Annealed()
+        >>> state = opt.update(opt.init(1.0, num_steps=10), 1.0)
+        >>> float(opt.get_params(state))
+        0.5
     """
 
     needs_loss = False
@@ -106,7 +135,12 @@ class Optimizer(abc.ABC):
     def as_optax(
         self, num_steps: Scalar | None = None, layout: Layout | None = None
     ) -> optax.GradientTransformationExtraArgs:
-        """This optimizer for an optax loop: `tx.update(grads, state, params, value=loss)`."""
+        """This optimizer for an optax loop: `tx.update(grads, state, params, value=loss)`.
+
+        Args:
+            num_steps: The length of the run, which may be traced.
+            layout: How the model stores its weights.
+        """
         if num_steps is not None:
             check_positive("num_steps", num_steps)
         elif self.needs_num_steps:
@@ -137,11 +171,11 @@ class Optimizer(abc.ABC):
             self._check_extra_arguments(extra)
             if grad_fn := extra.get("grad_fn"):
                 extra["grad_fn"] = lambda wide: widen(grad_fn(narrow(wide, params)))
-            step, grads = functools.partial(rule.update, **extra), widen(updates)
+            step, grads = rule.update, widen(updates)
             with whole_model(grads) as is_outermost:
                 if is_outermost:
                     step = functools.partial(sharding.update, step)
-                steps, new_state = step(grads, state, widen(params))
+                steps, new_state = step(grads, state, widen(params), **extra)
             return narrow(steps, updates), trees.cast_like(new_state, state)
 
         return optax.GradientTransformationExtraArgs(init, update)
@@ -167,6 +201,15 @@ class Optimizer(abc.ABC):
         key: jax.Array | None = None,
         layout: Layout | None = None,
     ) -> OptState:
+        """The state before the first step.
+
+        Args:
+            params: Any tree of arrays.
+            model_state: Carried along for `get_state`.
+            num_steps: The length of the run, which may be traced.
+            key: Unused.
+            layout: How the model stores its weights. The state remembers it.
+        """
         params, model_state = trees.cast_like((params, model_state), (params, model_state))
         rule_state = _attach(layout, as_optax(self, num_steps, layout).init(params))
         horizon = None if num_steps is None else jnp.asarray(num_steps, jnp.int32)
@@ -181,7 +224,16 @@ class Optimizer(abc.ABC):
         key: jax.Array | None = None,
         grad_fn: Callable[[Tree], Tree] | None = None,
     ) -> OptState:
-        """One step. Without a `model_state`, the old one is kept."""
+        """One step.
+
+        Args:
+            state: From `init`, or from the last step.
+            grad: The gradient at `get_params(state)`.
+            loss: The loss there, for an optimizer that `needs_loss`.
+            model_state: The new one. Without it, the old one is kept.
+            key: For a rule that draws random numbers.
+            grad_fn: From parameters to their gradient on the same batch, for SAM.
+        """
         given = {"value": loss, "key": key, "grad_fn": grad_fn}
         extra = {name: value for name, value in given.items() if value is not None}
         layout, rule_state = _detach(state.rule_state)
@@ -206,9 +258,11 @@ class Optimizer(abc.ABC):
         return narrow(params, state.params)
 
     def get_state(self, state: OptState) -> Tree:
+        """The model's own state."""
         return state.model_state
 
     def set_params(self, state: OptState, params: Tree) -> OptState:
+        """The state with other weights. What the rule has accumulated stays."""
         return state._replace(params=trees.cast_like(params, state.params))
 
 
@@ -216,6 +270,22 @@ class LearnedOptimizer(abc.ABC):
     """A family of optimizers, indexed by the meta-parameters `theta`.
 
     Make a subclass a dataclass, and its fields are stored in weight files as its options.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from metaopt import base, baselines
+        >>> class LearnedRate(base.LearnedOptimizer):
+        ...     def init(self, key):
+        ...         return {"log_rate": jnp.log(0.1)}
+        ...     def opt_fn(self, theta):
+        ...         return baselines.SGD(jnp.exp(theta["log_rate"]))
+        >>> lopt = LearnedRate()
+        >>> opt = lopt.opt_fn(lopt.init(jax.random.key(0)))
+        >>> print(f"{opt.update(opt.init(1.0), 1.0).params:.2f}")
+        0.90
+
+    References:
+        Andrychowicz et al., Learning to Learn by Gradient Descent by Gradient Descent, 2016.
     """
 
     @abc.abstractmethod

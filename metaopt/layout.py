@@ -226,7 +226,12 @@ def _matches(patterns: Sequence[str], path: str) -> bool:
 
 
 def _shapes(params: Tree) -> dict[str, Shape]:
-    return dict(zip(paths.of(params), map(np.shape, jax.tree.leaves(params)), strict=True))
+    shapes: dict[str, Shape] = {}
+    for path, leaf in zip(paths.of(params), jax.tree.leaves(params), strict=True):
+        while path in shapes:  # such as {"a/b": x, "a": {"b": y}}
+            path += "/"
+        shapes[path] = np.shape(leaf)
+    return shapes
 
 
 _MODEL: contextvars.ContextVar[Tree] = contextvars.ContextVar("model", default=None)
@@ -262,24 +267,21 @@ def read(layout: Layout | None, params: Tree) -> list[View]:
         >>> view.role, view.stack, view.inputs, view.outputs
         ('matrix', 1, 32, 32)
     """
-    shapes = _shapes(_MODEL.get()) | _shapes(params)
+    own = _shapes(params)
+    shapes = _shapes(_MODEL.get()) | own
     stacked = {path: layout._stack_axes(path) for path in shapes} if layout else {}
     usual = Conventions(shapes, stacked)
     views = []
-    for path, leaf in zip(paths.of(params), jax.tree.leaves(params), strict=True):
-        shape = usual.members[path] if np.shape(leaf) == shapes[path] else None
-        if shape is None:
-            raise MetaoptError(f"Two parameters have the path {path!r}: rename one.")
-        stack = "s" * (len(shapes[path]) - len(shape))
+    for path, shape in own.items():
         if layout is None:
             role, axes, source = _without_layout(usual, path)
         else:
-            role, axes, source = _with_layout(layout, usual, path, shapes[path])
+            role, axes, source = _with_layout(layout, usual, path, shape)
         if stacked.get(path):
             source = "declared"
-        elif stack and source == "rank":
+        elif usual.members[path] != shape and source == "rank":
             source = "inferred"
-        views.append(View(path, role, shapes[path], axes.rjust(len(shapes[path]), "s"), source))
+        views.append(View(path, role, shape, axes.rjust(len(shape), "s"), source))
     return views
 
 

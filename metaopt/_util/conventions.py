@@ -19,6 +19,7 @@ _CONTAINER = r"blocks|layers|experts"
 _ATTENTION_IN = r"query|key|value|w?[qkv]|w?qkv"
 _ATTENTION_OUT = r"out|output|w?o"
 _EMBEDDING = r"emb|embed|embeddings?|embedder|wte|wpe"
+_T5_TABLES = ("shared", "relative_attention_bias")
 _HEAD = r"head|classifier|logits|readout|unembed|unembedding"
 _USUAL_WINDOWS = (1, 3, 5, 7)
 
@@ -84,7 +85,8 @@ class Conventions:
     def _has_extra_axis(self, path: str, beside: list[str]) -> bool:
         shape, (module, _) = self.members[path], self._names[path]
         if weight := self._weights.get(path):
-            is_per_head = self.members[weight][1:] == shape and _has(_ATTENTION_IN, module)
+            kernel = self.members[weight]
+            is_per_head = _has(_ATTENTION_IN, module) and shape in (kernel[1:], kernel[:-1])
             return weight in beside and not is_per_head and math.prod(shape[1:]) > 1
         if self._is_named_vector(path):
             return math.prod(shape[1:]) > 1
@@ -102,6 +104,8 @@ class Conventions:
         """A gain or a bias, whatever its rank."""
         if self._is_named_vector(path):
             return True
+        if self._names[path][1] == "weight" and self._bias(path) == self.members[path]:
+            return True  # a gain for each entry of the bias
         # A matrix may be called `b` too: a bias has a smaller rank than its weight, or one row.
         shape, weight = self.members[path], self._weights.get(path)
         return weight is not None and (
@@ -125,7 +129,8 @@ class Conventions:
             return "head"
         is_dense = path in self._biases or self._names[path][1] == "kernel"
         is_dense |= _has(f"{_DENSE}|proj|projection", *names)
-        return "embedding" if _has(_EMBEDDING, *names) and not is_dense else None
+        is_table = _has(_EMBEDDING, *names) or names[0] in _T5_TABLES
+        return "embedding" if is_table and not is_dense else None
 
     def outputs_first(self, path: str) -> bool | None:
         """By the bias's length, else the window's place, else the name. None if nothing tells."""
@@ -164,7 +169,8 @@ class Conventions:
 
     def is_convolution(self, path: str) -> bool:
         module, name = self._names[path]
-        return len(self.members[path]) > 3 or name == "weight" or _has("conv", module, name)
+        has_channel_bias = name == "weight" and path in self._biases
+        return len(self.members[path]) > 3 or has_channel_bias or _has("conv", module, name)
 
     def convolution_axes(self, path: str, outputs_first: bool) -> str:
         """PyTorch's and haiku's transposed convolutions swap the two channel axes."""

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from metaopt._util.trees import Tree
@@ -61,24 +61,48 @@ def init(function: Callable[[Tree], optax.OptState], params: Tree) -> optax.OptS
 
 
 def update(
-    function: Callable[[Tree, optax.OptState, Tree], tuple[Tree, optax.OptState]],
+    function: Callable[..., tuple[Tree, optax.OptState]],
     grads: Tree,
     state: optax.OptState,
     params: Tree,
+    **extra: Any,
 ) -> tuple[Tree, optax.OptState]:
-    """`function(grads, state, params)`: steps split as the parameters, and a state as the old."""
+    """An optax update, with steps split as the parameters are, and a state as the old one is."""
     like = grads if params is None else params
     mesh = _mesh((like, grads))
     if mesh is None:
-        return function(grads, state, params)
+        return function(grads, state, params, **extra)
     if mesh.explicit_axes:
-        specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, (like, state))
-        return jax.jit(_with_automatic_axes(function, mesh, specs))(grads, state, params)
-    steps, new_state = function(grads, state, params)
+        return _update_on_explicit_axes(function, mesh, grads, state, params, extra)
+    steps, new_state = function(grads, state, params, **extra)
     # The compiler needs no help with a leaf that mirrors a parameter, as in optax.
     pairs = zip(jax.tree.leaves(state), _owners(state, like), strict=True)
     likes = [old if owner is None else None for old, owner in pairs]
     return _tie(steps, jax.tree.leaves(like)), _tie(new_state, likes)
+
+
+def _update_on_explicit_axes(
+    function: Callable[..., tuple[Tree, optax.OptState]],
+    mesh: AbstractMesh,
+    grads: Tree,
+    state: optax.OptState,
+    params: Tree,
+    extra: dict[str, Any],
+) -> tuple[Tree, optax.OptState]:
+    like = grads if params is None else params
+    specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, (like, state))
+    # An array on the mesh, such as the loss, must enter as an argument.
+    arrays = {name: value for name, value in extra.items() if isinstance(value, jax.Array)}
+    if grad_fn := extra.get("grad_fn"):  # the user's model expects explicit axes
+        explicit = jax.sharding.explicit_axes(
+            grad_fn, axes=mesh.explicit_axes, in_sharding=specs[:1]
+        )
+        extra = extra | {"grad_fn": explicit}
+
+    def step(arguments: tuple[Tree, ...], arrays: Tree) -> tuple[Tree, optax.OptState]:
+        return function(*arguments, **extra | arrays)
+
+    return jax.jit(_with_automatic_axes(step, mesh, specs))((grads, state, params), arrays)
 
 
 def _mesh(tree: Tree) -> AbstractMesh | None:
@@ -102,10 +126,14 @@ def _with_automatic_axes(
 
 
 def _tie(tree: Tree, likes: Sequence[jax.Array | None]) -> Tree:
-    """Asks the compiler to split each leaf as its like is split."""
+    """Asks the compiler to split each leaf as its like is split.
+
+    Shardings spread through a select before it is simplified away. JAX's `shard_alike` will not do:
+    in 0.10 it ties all arrays of one shape to each other.
+    """
     leaves, structure = jax.tree.flatten(tree)
     tied = [
-        shard_alike(leaf, like)[0] if _mesh(like) and leaf.ndim else leaf
+        jnp.where(True, leaf, like.astype(leaf.dtype)) if _mesh(like) and like.ndim else leaf
         for leaf, like in zip(leaves, likes, strict=True)
     ]
     return jax.tree.unflatten(structure, tied)

@@ -19,7 +19,25 @@ from metaopt.baselines.spaces import EPSILON, MOMENTUM, SECOND_MOMENT, WEIGHT_DE
 
 @dataclass(frozen=True)
 class SGD(Baseline):
-    """p <- p - lr g."""
+    """Stochastic gradient descent.
+
+        p <- p - lr g
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+
+    Examples:
+        >>> from metaopt.baselines import SGD
+        >>> opt = SGD(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.51
+
+    References:
+        Robbins and Monro, A Stochastic Approximation Method, 1951.
+    """
 
     learning_rate: Rate = 0.01
 
@@ -32,7 +50,27 @@ class SGD(Baseline):
 
 @dataclass(frozen=True)
 class SGDM(SGD):
-    """m <- momentum m + g; p <- p - lr m (Polyak, 1964)."""
+    """Gradient descent with momentum.
+
+        m <- momentum m + g
+        p <- p - lr m
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        momentum: The decay of the momentum m.
+
+    Examples:
+        >>> from metaopt.baselines import SGDM
+        >>> opt = SGDM(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.06
+
+    References:
+        Polyak, Some Methods of Speeding up the Convergence of Iteration Methods, 1964.
+    """
 
     momentum: Decay = 0.9
 
@@ -41,7 +79,33 @@ class SGDM(SGD):
 
 @dataclass(frozen=True)
 class Adam(Baseline):
-    """p <- p - lr m / (sqrt(v + epsilon_root) + epsilon), bias-corrected (Kingma and Ba, 2015)."""
+    """Momentum, divided by each entry's root mean square gradient.
+
+        m <- beta1 m + (1 - beta1) g
+        v <- beta2 v + (1 - beta2) g^2
+        p <- p - lr m^ / (sqrt(v^ + epsilon_root) + epsilon)
+
+    m^ and v^ are m and v, corrected for their start at zero.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        beta1: The decay of m, the average gradient.
+        beta2: The decay of v, the average squared gradient.
+        epsilon: Added to the denominator.
+        epsilon_root: Added under the square root.
+
+    Examples:
+        >>> from metaopt.baselines import Adam
+        >>> opt = Adam(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.70
+
+    References:
+        Kingma and Ba, Adam: A Method for Stochastic Optimization, 2015.
+    """
 
     learning_rate: Rate = 0.01
     beta1: Decay = 0.9
@@ -58,7 +122,28 @@ class Adam(Baseline):
 
 @dataclass(frozen=True)
 class PiecewiseLinearAdam(Baseline):
-    """Adam, with a rate that is interpolated between knots and flat outside them."""
+    """`Adam`, with a rate that is interpolated between knots and flat outside them.
+
+    Args:
+        times: The steps of the knots, increasing.
+        lrs: The rate at each knot.
+        beta1: The decay of m, the average gradient.
+        beta2: The decay of v, the average squared gradient.
+        epsilon: Added to the denominator.
+        epsilon_root: Added under the square root.
+
+    Examples:
+        >>> from metaopt.baselines import PiecewiseLinearAdam
+        >>> opt = PiecewiseLinearAdam(times=(0, 2), lrs=(0.2, 0.0))
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.70
+
+    References:
+        Kingma and Ba, Adam: A Method for Stochastic Optimization, 2015.
+    """
 
     times: Sequence[Scalar] = (10000, 20000)
     lrs: Sequence[Scalar] = (1e-4, 1e-5)
@@ -87,7 +172,30 @@ class PiecewiseLinearAdam(Baseline):
 
 @dataclass(frozen=True)
 class RMSProp(Baseline):
-    """p <- p - lr g / sqrt(v + epsilon) (Tieleman and Hinton, 2012)."""
+    """The gradient, divided by each entry's root mean square gradient.
+
+        v <- decay v + (1 - decay) g^2
+        p <- p - lr g / sqrt(v + epsilon)
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        decay: The decay of v, the average squared gradient.
+        epsilon: Added under the square root.
+        momentum: The decay of a momentum over those steps.
+        nesterov: Whether to use Nesterov momentum.
+
+    Examples:
+        >>> from metaopt.baselines import RMSProp
+        >>> opt = RMSProp(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.37
+
+    References:
+        Tieleman and Hinton, Neural Networks for Machine Learning, lecture 6.5, 2012.
+    """
 
     learning_rate: Rate = 0.01
     decay: Decay = 0.9
@@ -103,7 +211,34 @@ class RMSProp(Baseline):
 
 @dataclass(frozen=True)
 class AdaBelief(Baseline):
-    """Adam with the variance of g - m in place of g's second moment (Zhuang et al., 2020)."""
+    """Adam, with the gradient's variance in place of its second moment.
+
+        m <- b1 m + (1 - b1) g
+        v <- b2 v + (1 - b2) (g - m)^2 + eps_root
+        p <- p - lr m^ / (sqrt(v^) + eps)
+
+    m^ and v^ are m and v, corrected for their start at zero.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the variance.
+        eps: Added to the denominator.
+        eps_root: Added to v at each step.
+
+    Examples:
+        >>> from metaopt.baselines import AdaBelief
+        >>> opt = AdaBelief(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.65
+
+    References:
+        Zhuang et al., AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed Gradients,
+            2020.
+    """
 
     learning_rate: Rate = 0.01
     b1: Decay = 0.9
@@ -119,7 +254,37 @@ class AdaBelief(Baseline):
 
 @dataclass(frozen=True)
 class AdamW(Baseline):
-    """Adam, and p <- p - lr weight_decay p (Loshchilov and Hutter, 2019)."""
+    """Adam with decoupled weight decay.
+
+        m <- b1 m + (1 - b1) g
+        v <- b2 v + (1 - b2) g^2
+        p <- p - lr (m^ / (sqrt(v^ + eps_root) + eps) + weight_decay p)
+
+    m^ and v^ are m and v, corrected for their start at zero.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        eps_root: Added under the square root.
+        mu_dtype: The dtype in which m is stored.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+        mask: Which tensors are decayed: a tree of booleans, or a function that gives one.
+
+    Examples:
+        >>> from metaopt.baselines import AdamW
+        >>> opt = AdamW(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.70
+
+    References:
+        Loshchilov and Hutter, Decoupled Weight Decay Regularization, 2019.
+    """
 
     learning_rate: Rate
     b1: Decay = 0.9
@@ -139,7 +304,27 @@ class AdamW(Baseline):
 
 @dataclass(frozen=True)
 class Fromage(Baseline):
-    """Moves each tensor by the fraction lr of its norm (Bernstein et al., 2020)."""
+    """Moves each tensor by the fraction lr of its norm.
+
+        p <- (p - lr g |p| / |g|) / sqrt(1 + lr^2)
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        min_norm: A floor under both norms.
+
+    Examples:
+        >>> from metaopt.baselines import Fromage
+        >>> opt = Fromage(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.72
+
+    References:
+        Bernstein et al., On the Distance between Two Neural Networks and the Stability of Learning,
+            2020.
+    """
 
     learning_rate: Rate
     min_norm: NonNegative = 1e-6
@@ -152,7 +337,37 @@ class Fromage(Baseline):
 
 @dataclass(frozen=True)
 class Lars(Baseline):
-    """Momentum SGD with a trust ratio per tensor (You et al., 2017). `min_norm` is ignored."""
+    """Momentum SGD with a trust ratio for each tensor.
+
+        u = g + weight_decay p
+        m <- momentum m + lr trust_coefficient u |p| / (|u| + eps)
+        p <- p - m
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        weight_decay: The multiple of the weights that joins the gradient. With a layout, vectors
+            are spared.
+        weight_decay_mask: Which tensors are decayed: a tree of booleans, or a function that gives
+            one.
+        trust_coefficient: Multiplies the ratio of the norms.
+        eps: Added to the denominator.
+        trust_ratio_mask: Which tensors get a trust ratio.
+        momentum: The decay of the momentum m.
+        nesterov: Whether to use Nesterov momentum.
+        min_norm: Ignored.
+
+    Examples:
+        >>> from metaopt.baselines import Lars
+        >>> opt = Lars(10.0)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.94
+
+    References:
+        You et al., Large Batch Training of Convolutional Networks, 2017.
+    """
 
     learning_rate: Rate
     weight_decay: NonNegative = 0.0
@@ -172,7 +387,32 @@ class Lars(Baseline):
 
 @dataclass(frozen=True)
 class Lamb(Baseline):
-    """Adam with a trust ratio per tensor (You et al., 2020)."""
+    """Adam with a trust ratio for each tensor.
+
+        u = Adam's direction + weight_decay p
+        p <- p - lr u |p| / |u|
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        eps_root: Added under the square root.
+        weight_decay: The multiple of the weights in u. With a layout, vectors are spared.
+        mask: Which tensors are decayed: a tree of booleans, or a function that gives one.
+
+    Examples:
+        >>> from metaopt.baselines import Lamb
+        >>> opt = Lamb(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.73
+
+    References:
+        You et al., Large Batch Optimization for Deep Learning: Training BERT in 76 Minutes, 2020.
+    """
 
     learning_rate: Rate
     b1: Decay = 0.9
@@ -190,7 +430,34 @@ class Lamb(Baseline):
 
 @dataclass(frozen=True)
 class RAdam(Baseline):
-    """Adam, rectified while its variance estimate is young (Liu et al., 2020)."""
+    """Adam, rectified while its estimate of v rests on few steps.
+
+        p <- p - lr r m^ / (sqrt(v^ + eps_root) + eps)   if rho >= threshold and rho > 4
+        p <- p - lr m^                                   before that
+
+    rho is the number of steps that v averages in effect, and r(rho) rises to 1. m^ and v^ are m and
+    v, corrected for their start at zero.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        eps_root: Added under the square root.
+        threshold: The least rho at which v is used.
+
+    Examples:
+        >>> from metaopt.baselines import RAdam
+        >>> opt = RAdam(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.46
+
+    References:
+        Liu et al., On the Variance of the Adaptive Learning Rate and Beyond, 2020.
+    """
 
     learning_rate: Rate
     b1: Decay = 0.9
@@ -222,7 +489,31 @@ class RAdam(Baseline):
 
 @dataclass(frozen=True)
 class Yogi(Baseline):
-    """Adam with an additive second-moment update (Zaheer et al., 2018)."""
+    """Adam, with a second moment that changes additively.
+
+        v <- v - (1 - b2) sign(v - g^2) g^2
+        p <- p - lr m^ / (sqrt(v^) + eps)
+
+    m^ and v^ are m and v, corrected for their start at zero.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+
+    Examples:
+        >>> from metaopt.baselines import Yogi
+        >>> opt = Yogi(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.70
+
+    References:
+        Zaheer et al., Adaptive Methods for Nonconvex Optimization, 2018.
+    """
 
     learning_rate: Rate
     b1: Decay = 0.9
@@ -237,7 +528,29 @@ class Yogi(Baseline):
 
 @dataclass(frozen=True)
 class AdaGrad(Baseline):
-    """p <- p - lr g / sqrt(the sum of g^2 so far) (Duchi et al., 2011)."""
+    """The gradient, divided by the root of each entry's sum of squared gradients.
+
+        v <- v + g^2
+        p <- p - lr g / sqrt(v + eps)
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        initial_accumulator_value: Where v starts.
+        eps: Added under the square root.
+
+    Examples:
+        >>> from metaopt.baselines import AdaGrad
+        >>> opt = AdaGrad(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.78
+
+    References:
+        Duchi et al., Adaptive Subgradient Methods for Online Learning and Stochastic Optimization,
+            2011.
+    """
 
     learning_rate: Rate
     initial_accumulator_value: NonNegative = 0.1

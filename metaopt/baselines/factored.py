@@ -26,7 +26,29 @@ _SM3_EPSILON = 1e-8
 
 @dataclass(frozen=True)
 class SM3(Baseline):
-    """SM3."""
+    """AdaGrad with one accumulator for each row and each column.
+
+        v_ij = min(row_i, column_j) + g_ij^2
+        row_i <- max_j v_ij,  column_j <- max_i v_ij
+        p <- p - lr (the average of g / sqrt(v))
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        momentum: The decay of that average.
+        b2: Below 1, v is a moving average with this decay, and not a sum.
+
+    Examples:
+        >>> from metaopt.baselines import SM3
+        >>> opt = SM3(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.95
+
+    References:
+        Anil et al., Memory-Efficient Adaptive Optimization, 2019.
+    """
 
     learning_rate: Rate
     momentum: Decay = 0.9
@@ -63,7 +85,41 @@ class SM3(Baseline):
 
 @dataclass(frozen=True)
 class Adafactor(Baseline):
-    """Adafactor."""
+    """RMSProp with factored second moments, and steps relative to the size of the weights.
+
+        u = g / sqrt(row_i column_j / mean(row))
+        p <- p - lr RMS(p) u / max(1, RMS(u) / clipping_threshold)
+
+    row and column are moving averages of the mean of g^2 in each row and each column.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        min_dim_size_to_factor: A tensor is factored if two of its axes are this long.
+        decay_rate: The averages decay by 1 - t^-decay_rate at step t.
+        decay_offset: Taken off t, which stays at least 1.
+        multiply_by_parameter_scale: Whether to multiply by RMS(p).
+        clipping_threshold: The largest RMS(u), or None.
+        momentum: The decay of an average over the steps, or None.
+        dtype_momentum: The dtype in which that is stored.
+        weight_decay_rate: The share of the weights taken off at each step. With a layout, vectors
+            are spared.
+        eps: Added to g^2.
+        factored: If false, every entry has its own second moment.
+        weight_decay_mask: Which tensors are decayed: a tree of booleans, or a function that gives
+            one.
+
+    Examples:
+        >>> from metaopt.baselines import Adafactor
+        >>> opt = Adafactor(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.74
+
+    References:
+        Shazeer and Stern, Adafactor: Adaptive Learning Rates with Sublinear Memory Cost, 2018.
+    """
 
     learning_rate: Rate
     min_dim_size_to_factor: Count = 128

@@ -31,7 +31,22 @@ _LIMITS = {
 
 
 class OptaxOptimizer(Optimizer):
-    """`OptaxOptimizer(optax.lion(1e-4))`. The loss, when given, reaches it as `value`."""
+    """Any optax transformation as a `base.Optimizer`.
+
+    Args:
+        transformation: The loss, when it is given, reaches it as `value`.
+        name: What results and logs call it.
+
+    Examples:
+        >>> import optax
+        >>> from metaopt.baselines import OptaxOptimizer
+        >>> opt = OptaxOptimizer(optax.sgd(0.1))
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.51
+    """
 
     def __init__(self, transformation: optax.GradientTransformation, name: str = "Optax") -> None:
         if not (hasattr(transformation, "init") and hasattr(transformation, "update")):

@@ -22,11 +22,22 @@ _States = list[optax.OptState]
 
 @dataclasses.dataclass
 class Groups(Wrapper):
-    """`Groups(Adam(1e-3), {"b": 1e-2, "head/*": SGD(0.1)}, frozen=["embed"])`.
+    """An optimizer or a rate for each group of parameters, and freezing.
 
-    A pattern is a leaf's name, a path such as `mlp/linear_0`, or a glob over paths; the first that
-    matches decides. Other leaves take `optimizer`. A number stands for `optimizer` at that rate.
-    A path that contains one of `frozen` never changes, and nor does a group with rate 0.
+    Args:
+        optimizer: For the leaves that no pattern matches.
+        groups: From a pattern to an optimizer, or to a rate for `optimizer`. A pattern is a leaf's
+            name, a part of a path such as `mlp/linear_0`, or a glob over paths. The first that
+            matches decides, and one that matches nothing is an error. A group with rate 0 never
+            changes.
+        frozen: A path that contains one of these texts never changes.
+
+    Examples:
+        >>> from metaopt.baselines import SGD, Groups
+        >>> opt = Groups(SGD(0.5), {"b": 0.25}, frozen=["embed"])
+        >>> ones = {"b": 1.0, "embedding": 1.0, "w": 1.0}
+        >>> {name: float(p) for name, p in opt.update(opt.init(ones), ones).params.items()}
+        {'b': 0.75, 'embedding': 1.0, 'w': 0.5}
     """
 
     groups: Mapping[str, Optimizer | schedules.Rate] = dataclasses.field(default_factory=dict)

@@ -154,9 +154,40 @@ def _inverse_fourth_root(statistic: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class Shampoo(_Kronecker):
-    """L^(-1/4) m R^(-1/4), with L and R averages of G G' and G' G (Gupta et al., 2018).
+    """Momentum, preconditioned from both sides.
 
-    Each block's step is grafted to the length of Adam's (Agarwal et al., 2020).
+        L, R = moving averages of G G' and G' G
+        d = L^(-1/4) m R^(-1/4)
+        p <- p - lr (d |Adam's direction| / |d| + weight_decay p)
+
+    The layout says what the matrices are. Vectors take Adam.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+        shampoo_beta: The decay of L and R.
+        update_every: Steps between decompositions of L and R, after that many at the start.
+        block_size: Longer sides are cut into blocks of at most this length.
+        embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
+            rate.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from metaopt.baselines import Shampoo
+        >>> opt = Shampoo(0.1)
+        >>> state = opt.init(jnp.diag(jnp.array([1.0, 9.0])))
+        >>> for _ in range(2):  # both directions move about as far
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print("{:.1f} {:.1f}".format(*state.params.diagonal()))
+        0.8 8.8
+
+    References:
+        Gupta et al., Shampoo: Preconditioned Stochastic Tensor Optimization, 2018.
+        Agarwal et al., Disentangling Adaptive Gradient Methods from Learning Rates, 2020.
     """
 
     def _step(self, grad: jax.Array, block: _Block, count: jax.Array) -> tuple[jax.Array, _Block]:
@@ -175,9 +206,39 @@ class Shampoo(_Kronecker):
 
 @dataclass(frozen=True)
 class SOAP(_Kronecker):
-    """Adam in the eigenbasis of Shampoo's statistics (Vyas et al., 2025).
+    """Adam in the eigenbasis of Shampoo's statistics.
 
-    The first step only finds the basis. Later, one step of orthogonal iteration refreshes it.
+        Q_L, Q_R = eigenvectors of the moving averages L of G G' and R of G' G
+        p <- p - lr (Q_L Adam(Q_L' G Q_R) Q_R' + weight_decay p)
+
+    The first step only finds the basis. Later, one step of orthogonal iteration refreshes it. The
+    layout says what the matrices are. Vectors take Adam.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+        shampoo_beta: The decay of L and R.
+        update_every: Steps between decompositions of L and R, after that many at the start.
+        block_size: Longer sides are cut into blocks of at most this length.
+        embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
+            rate.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from metaopt.baselines import SOAP
+        >>> opt = SOAP(0.1)
+        >>> state = opt.init(jnp.diag(jnp.array([1.0, 9.0])))
+        >>> for _ in range(2):  # both directions move about as far
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print("{:.1f} {:.1f}".format(*state.params.diagonal()))
+        0.9 8.9
+
+    References:
+        Vyas et al., SOAP: Improving and Stabilizing Shampoo using Adam, 2025.
     """
 
     def _step(self, grad: jax.Array, block: _Block, count: jax.Array) -> tuple[jax.Array, _Block]:

@@ -14,9 +14,25 @@ from metaopt.baselines import registry, schedules
 
 @dataclasses.dataclass(frozen=True)
 class Learnable(LearnedOptimizer):
-    """Learns the log of everything in `optimizer`'s search space (of one minus it, for a decay).
+    """A hand-designed optimizer as a learned one, whose theta is its hyperparameters.
 
-    Each value starts at its default, or in the middle of its range where the default is zero.
+    Theta holds the log of everything in the search space (of one minus it, for a decay). Each value
+    starts at its default, or in the middle of its range where the default is zero.
+
+    Args:
+        optimizer: A name that `get` takes.
+        learning_rate: Where the rate starts. By default, in the middle of its range.
+        schedule: The name of a schedule for the rate.
+
+    Examples:
+        >>> import jax
+        >>> from metaopt.baselines import Learnable
+        >>> lopt = Learnable("sgdm", learning_rate=0.1)
+        >>> theta = lopt.init(jax.random.key(0))
+        >>> sorted(theta)
+        ['learning_rate', 'momentum']
+        >>> print(f"{lopt.opt_fn(theta).learning_rate:.2f}")
+        0.10
     """
 
     optimizer: str = "adam"

@@ -23,7 +23,31 @@ _LEAST_WEIGHTING_RATE = 1e-9  # or a warm-up from 0 would start the average with
 
 @dataclass(frozen=True)
 class NAdamW(AdamW):
-    """AdamW with Nesterov momentum (Dozat, 2016)."""
+    """`AdamW` with Nesterov momentum: b1 m^ + (1 - b1) g^ takes the place of m^.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        eps_root: Added under the square root.
+        mu_dtype: The dtype in which m is stored.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+        mask: Which tensors are decayed: a tree of booleans, or a function that gives one.
+
+    Examples:
+        >>> from metaopt.baselines import NAdamW
+        >>> opt = NAdamW(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.64
+
+    References:
+        Dozat, Incorporating Nesterov Momentum into Adam, 2016.
+    """
 
     def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         return optax.nadamw(rate, **self._with_decay_mask("mask"))
@@ -31,7 +55,31 @@ class NAdamW(AdamW):
 
 @dataclass(frozen=True)
 class Lion(Baseline):
-    """p <- p - lr sign(b1 m + (1 - b1) g) (Chen et al., 2023)."""
+    """The sign of the momentum.
+
+        p <- p - lr (sign(b1 m + (1 - b1) g) + weight_decay p)
+        m <- b2 m + (1 - b2) g
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The share of m in the direction.
+        b2: The decay of m, the average gradient.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+        mask: Which tensors are decayed: a tree of booleans, or a function that gives one.
+
+    Examples:
+        >>> from metaopt.baselines import Lion
+        >>> opt = Lion(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.70
+
+    References:
+        Chen et al., Symbolic Discovery of Optimization Algorithms, 2023.
+    """
 
     learning_rate: Rate
     b1: Decay = 0.9
@@ -47,7 +95,35 @@ class Lion(Baseline):
 
 @dataclass(frozen=True)
 class AdEMAMix(Baseline):
-    """Adam with alpha times a second, slow momentum added (Pagliardini et al., 2024)."""
+    """Adam with a second, slow momentum.
+
+        slow <- b3 slow + (1 - b3) g
+        p <- p - lr ((m^ + alpha slow) / (sqrt(v^) + eps) + weight_decay p)
+
+    m^ and v^ are m and v, corrected for their start at zero.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        b3: The decay of the slow momentum.
+        alpha: Its weight.
+        eps: Added to the denominator.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+
+    Examples:
+        >>> from metaopt.baselines import AdEMAMix
+        >>> opt = AdEMAMix(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.70
+
+    References:
+        Pagliardini et al., The AdEMAMix Optimizer: Better, Faster, Older, 2024.
+    """
 
     learning_rate: Rate
     b1: Decay = 0.9
@@ -80,7 +156,32 @@ def counting_from_zero(schedule_free: optax.GradientTransformation) -> optax.Gra
 
 @dataclass(frozen=True)
 class ScheduleFreeAdamW(Baseline):
-    """Averaging in place of a decay (Defazio et al., 2024). Evaluate at `get_eval_params`."""
+    """Averaging in place of a falling rate. Evaluate at `get_eval_params`, which gives x.
+
+        z <- z - lr (g(p) / (sqrt(v^) + eps) + weight_decay p)
+        x = the mean of z so far, each weighted by the square of the highest lr until then
+        p = b1 x + (1 - b1) z
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The share of the average in the point where gradients are taken.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+
+    Examples:
+        >>> from metaopt.baselines import ScheduleFreeAdamW
+        >>> opt = ScheduleFreeAdamW(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{opt.get_eval_params(state):.2f}")
+        0.81
+
+    References:
+        Defazio et al., The Road Less Scheduled, 2024.
+    """
 
     learning_rate: Rate = 0.0025
     b1: Annotated[Decay, limits.number("above 0", lambda b1: b1 > 0)] = 0.9
@@ -113,7 +214,28 @@ class ScheduleFreeAdamW(Baseline):
 
 @dataclass(frozen=True)
 class Prodigy(Baseline):
-    """Adam that estimates its own rate, which lr multiplies (Mishchenko and Defazio, 2024)."""
+    """Adam at the rate lr d, where d is a growing estimate of the distance to the solution.
+
+    d starts at 1e-6, and grows while the gradients agree with the way travelled from the start.
+
+    Args:
+        learning_rate: Multiplies the estimate. A number, a schedule, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+
+    Examples:
+        >>> from metaopt.baselines import Prodigy
+        >>> opt = Prodigy()
+        >>> state = opt.update(opt.init(0.0), 1.0)
+        >>> print(f"{state.params:.0e}")
+        -1e-06
+
+    References:
+        Mishchenko and Defazio, Prodigy: An Expeditiously Adaptive Parameter-Free Learner, 2024.
+    """
 
     learning_rate: Rate = 1.0
     b1: Decay = 0.9
@@ -148,7 +270,34 @@ class Prodigy(Baseline):
 
 @dataclass(frozen=True)
 class SAM(AdamW):
-    """AdamW on the gradient at p + rho g / |g| (Foret et al., 2021): two gradients a step."""
+    """`AdamW` on the gradient at p + rho g / |g|.
+
+    It takes two gradients a step, so `update` needs `grad_fn`.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        b1: The decay of m, the average gradient.
+        b2: The decay of v, the average squared gradient.
+        eps: Added to the denominator.
+        eps_root: Added under the square root.
+        mu_dtype: The dtype in which m is stored.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+        mask: Which tensors are decayed: a tree of booleans, or a function that gives one.
+        rho: How far uphill the second gradient is taken.
+
+    Examples:
+        >>> from metaopt.baselines import SAM
+        >>> opt = SAM(0.1)
+        >>> state = opt.init(1.0)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params, grad_fn=lambda p: 2 * p)
+        >>> print(f"{state.params:.2f}")
+        0.70
+
+    References:
+        Foret et al., Sharpness-Aware Minimization for Efficiently Improving Generalization, 2021.
+    """
 
     rho: NonNegative = 0.05
 
@@ -169,10 +318,34 @@ class SAM(AdamW):
 
 @dataclass(frozen=True)
 class HeavyBall(Baseline):
-    """Momentum SGD as AlgoPerf sets its targets (Dahl et al., 2023).
+    """Momentum SGD as AlgoPerf sets its targets.
 
-    Weight decay joins the gradient before the momentum. A rate given as a number warms up and
-    then decays linearly, over the first three quarters of `num_steps`.
+        m <- momentum m + g + weight_decay p
+        p <- p - lr m
+
+    A rate given as a number warms up and then decays linearly, over the first three quarters of
+    `num_steps`.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        momentum: The decay of the momentum m.
+        weight_decay: The multiple of the weights that joins the gradient. With a layout, vectors
+            are spared.
+        warmup_steps: The length of the warm-up. By default, 5% of the schedule.
+        end_factor: The last rate, as a share of the peak.
+        decay_steps_factor: The share of the steps after the warm-up over which the rate falls.
+
+    Examples:
+        >>> from metaopt.baselines import HeavyBall
+        >>> opt = HeavyBall(0.1)
+        >>> state = opt.init(1.0, num_steps=10)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.22
+
+    References:
+        Dahl et al., Benchmarking Neural Network Training Algorithms, 2023.
     """
 
     learning_rate: Rate
@@ -213,6 +386,32 @@ class HeavyBall(Baseline):
 
 @dataclass(frozen=True)
 class Nesterov(HeavyBall):
-    """`HeavyBall` with Nesterov momentum."""
+    """`HeavyBall` with Nesterov momentum.
+
+        u = g + weight_decay p
+        m <- momentum m + u
+        p <- p - lr (u + momentum m)
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        momentum: The decay of the momentum m.
+        weight_decay: The multiple of the weights that joins the gradient. With a layout, vectors
+            are spared.
+        warmup_steps: The length of the warm-up. By default, 5% of the schedule.
+        end_factor: The last rate, as a share of the peak.
+        decay_steps_factor: The share of the steps after the warm-up over which the rate falls.
+
+    Examples:
+        >>> from metaopt.baselines import Nesterov
+        >>> opt = Nesterov(0.1)
+        >>> state = opt.init(1.0, num_steps=10)
+        >>> for _ in range(3):  # minimises p^2
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print(f"{state.params:.2f}")
+        0.03
+
+    References:
+        Dahl et al., Benchmarking Neural Network Training Algorithms, 2023.
+    """
 
     _nesterov = True

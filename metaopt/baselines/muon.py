@@ -23,7 +23,39 @@ _ADAM_UPDATE_RMS = 0.2
 
 @dataclass(frozen=True)
 class Muon(Baseline):
-    """Muon."""
+    """Orthogonalised Nesterov momentum, sized like Adam's update.
+
+        U S V' = the Nesterov momentum of a matrix
+        p <- p - lr (0.2 sqrt(max(inputs, outputs)) U V' + weight_decay p)
+
+    A Newton-Schulz iteration approximates U V'. The layout says what the matrices are. Vectors take
+    Adam with Nesterov momentum, and no weight decay.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        momentum: The decay of a matrix's momentum.
+        weight_decay: The share of a matrix taken off, per unit of learning rate.
+        ns_steps: The number of Newton-Schulz steps.
+        b1: Adam's decay of the average gradient.
+        b2: Adam's decay of the average squared gradient.
+        eps: Added to Adam's denominator, and to a matrix's norm.
+        embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
+            rate.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from metaopt.baselines import Muon
+        >>> opt = Muon(0.5)
+        >>> state = opt.init(jnp.diag(jnp.array([1.0, 9.0])))
+        >>> for _ in range(2):  # both directions move about as far
+        ...     state = opt.update(state, 2 * state.params)
+        >>> print("{:.1f} {:.1f}".format(*state.params.diagonal()))
+        0.8 8.7
+
+    References:
+        Jordan et al., Muon: An Optimizer for Hidden Layers in Neural Networks, 2024.
+        Liu et al., Muon is Scalable for LLM Training, 2025.
+    """
 
     learning_rate: Rate
     momentum: Decay = 0.95

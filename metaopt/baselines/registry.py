@@ -71,7 +71,13 @@ WRAPPER_OPTIONS: dict[str, Callable[[Optimizer, Any], Optimizer]] = {
 
 
 def names() -> list[str]:
-    """The built-in optimizers. `get` also takes the name of any other in optax."""
+    """The names of the built-in optimizers. `get` also takes that of any other in optax.
+
+    Examples:
+        >>> from metaopt import baselines
+        >>> baselines.names()[:3]
+        ['sgd', 'sgdm', 'adam']
+    """
     return list(REGISTRY)
 
 
@@ -81,10 +87,18 @@ def all_names() -> list[str]:
 
 
 def get(name: str, /, **options: Any) -> Optimizer:
-    """An optimizer by name.
+    """A hand-designed optimizer by name, with its schedule and wrappers.
 
-    Besides its own arguments it takes `schedule` (a name; its options are `schedule.OPTION`),
-    `graft` (the optimizer that sets the step's size) and the keys of `WRAPPER_OPTIONS`.
+    Args:
+        name: One of `names()`, or an optimizer of `optax` or `optax.contrib`.
+        **options: Its own arguments; `schedule`, a name, whose options are `schedule.OPTION`;
+            `graft`, the optimizer that sets the step's length; and the wrappers `decay_weights`,
+            `clip_value`, `clip_norm`, `freeze`, `accumulate`, `zero_nans` and `ema`.
+
+    Examples:
+        >>> from metaopt import baselines
+        >>> baselines.get("sgd", learning_rate=0.1, clip_norm=1.0).name
+        'ClipByGlobalNorm_(SGD_lr0.1)_limit1.0'
     """
     name = str(name).strip().lower()
     from_optax.refuse_unsupported(name)
@@ -136,7 +150,16 @@ def _resolve_schedule(options: dict[str, Any]) -> None:
 
 
 def search_space(name: str) -> spaces.Space:
-    """The ranges over which an optimizer is tuned. One from optax has only its rate."""
+    """The ranges over which an optimizer is tuned. One from optax has only its rate.
+
+    Args:
+        name: A name that `get` takes.
+
+    Examples:
+        >>> from metaopt import baselines
+        >>> baselines.search_space("sgdm")["momentum"]
+        Range(low=0.7, high=0.99, is_decay=True)
+    """
     name = lookup("optimizer", name, {known: known for known in all_names()})
     return dict(REGISTRY[name].space) if name in REGISTRY else spaces.around(0.01)
 

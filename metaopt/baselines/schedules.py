@@ -41,6 +41,18 @@ Rate = Annotated[Any, check_rate]
 
 @dataclasses.dataclass(frozen=True)
 class Schedule(abc.ABC):
+    """A rate as a function of the step t and the run's length T. A subclass is a dataclass.
+
+    Examples:
+        >>> from metaopt.baselines import SGD, schedules
+        >>> class Halfway(schedules.Schedule):
+        ...     def __call__(self, step, num_steps=None):
+        ...         return 0.5 * (step < num_steps / 2)
+        >>> opt = SGD(Halfway())
+        >>> float(opt.update(opt.init(1.0, num_steps=10), 1.0).params)
+        0.5
+    """
+
     def __post_init__(self) -> None:
         limits.check_fields(self)
 
@@ -63,6 +75,21 @@ def _progress(step: Scalar, length: Scalar) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Constant(Schedule):
+    """One rate, after an optional warm-up.
+
+        lr min((t + 1) / (warmup_fraction T + 1), 1)
+
+    Args:
+        learning_rate: The peak rate.
+        warmup_fraction: The share of the run over which the rate rises linearly.
+
+    Examples:
+        >>> from metaopt.baselines.schedules import Constant
+        >>> schedule = Constant(1.0, warmup_fraction=1 / 3)
+        >>> [round(float(schedule(step, num_steps=9)), 2) for step in (0, 4, 9)]
+        [0.25, 1.0, 1.0]
+    """
+
     learning_rate: NonNegative = 1e-3
     warmup_fraction: Fraction = 0.0
 
@@ -77,6 +104,24 @@ class Constant(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class Linear(Schedule):
+    """A straight line from one rate to another.
+
+        (1 - s) lr + s final_rate,  with s = (t + 1) / (T + 1)
+
+    That is multiplied by the warm-up, min((t + 1) / (warmup_fraction T + 1), 1).
+
+    Args:
+        learning_rate: The peak rate.
+        final_rate: The rate at the last step.
+        warmup_fraction: The share of the run over which the rate rises linearly.
+
+    Examples:
+        >>> from metaopt.baselines.schedules import Linear
+        >>> schedule = Linear(1.0, final_rate=0.5)
+        >>> [round(float(schedule(step, num_steps=9)), 2) for step in (0, 4, 9)]
+        [0.95, 0.75, 0.5]
+    """
+
     learning_rate: NonNegative = 1e-3
     final_rate: NonNegative = 1e-6
     warmup_fraction: Fraction = 0.0
@@ -91,6 +136,24 @@ class Linear(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class Exponential(Linear):
+    """A geometric path from one rate to another.
+
+        lr^(1 - s) final_rate^s,  with s = (t + 1) / (T + 1)
+
+    That is multiplied by the warm-up, min((t + 1) / (warmup_fraction T + 1), 1).
+
+    Args:
+        learning_rate: The peak rate.
+        final_rate: The rate at the last step.
+        warmup_fraction: The share of the run over which the rate rises linearly.
+
+    Examples:
+        >>> from metaopt.baselines.schedules import Exponential
+        >>> schedule = Exponential(1.0, final_rate=0.01)
+        >>> [round(float(schedule(step, num_steps=9)), 2) for step in (0, 4, 9)]
+        [0.63, 0.1, 0.01]
+    """
+
     def _between(self, progress: jax.Array) -> jax.Array:
         return self.learning_rate ** (1 - progress) * self.final_rate**progress
 
@@ -122,19 +185,68 @@ class _WarmupDecay(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class WarmupLinear(_WarmupDecay):
+    """From 0 up to the rate, then linearly down.
+
+        lr (end_factor + (1 - end_factor) (1 - s)),  as s goes from 0 to 1 after the warm-up
+
+    Args:
+        learning_rate: The peak rate.
+        warmup_steps: The length of the warm-up. It overrides `warmup_fraction`.
+        end_factor: The last rate, as a share of the peak.
+        decay_steps_factor: The share of the steps after the warm-up over which the rate falls.
+        warmup_fraction: The share of the run over which the rate rises linearly.
+
+    Examples:
+        >>> from metaopt.baselines.schedules import WarmupLinear
+        >>> schedule = WarmupLinear(1.0, warmup_steps=4)
+        >>> [round(float(schedule(step, num_steps=9)), 2) for step in (0, 2, 4, 8)]
+        [0.0, 0.5, 1.0, 0.2]
+    """
+
     def _remaining(self, progress: jax.Array) -> jax.Array:
         return 1 - progress
 
 
 @dataclasses.dataclass(frozen=True)
 class WarmupCosine(_WarmupDecay):
+    """From 0 up to the rate, then down along half a cosine.
+
+        lr (end_factor + (1 - end_factor) (1 + cos(pi s)) / 2)
+
+    s goes from 0 to 1 after the warm-up.
+
+    Args:
+        learning_rate: The peak rate.
+        warmup_steps: The length of the warm-up. It overrides `warmup_fraction`.
+        end_factor: The last rate, as a share of the peak.
+        decay_steps_factor: The share of the steps after the warm-up over which the rate falls.
+        warmup_fraction: The share of the run over which the rate rises linearly.
+
+    Examples:
+        >>> from metaopt.baselines.schedules import WarmupCosine
+        >>> schedule = WarmupCosine(1.0, warmup_steps=3)
+        >>> [round(float(schedule(step, num_steps=9)), 2) for step in (0, 3, 5, 9)]
+        [0.0, 1.0, 0.75, 0.0]
+    """
+
     def _remaining(self, progress: jax.Array) -> jax.Array:
         return (1 + jnp.cos(jnp.pi * progress)) / 2
 
 
 @dataclasses.dataclass(frozen=True)
 class PiecewiseLinear(Schedule):
-    """Interpolates between knots, and is flat outside them."""
+    """Interpolates between knots, and is flat outside them.
+
+    Args:
+        times: The steps of the knots, increasing.
+        lrs: The rate at each knot.
+
+    Examples:
+        >>> from metaopt.baselines.schedules import PiecewiseLinear
+        >>> schedule = PiecewiseLinear(times=(2, 6), lrs=(1.0, 0.0))
+        >>> [round(float(schedule(step, num_steps=9)), 2) for step in (0, 4, 9)]
+        [1.0, 0.5, 0.0]
+    """
 
     times: Sequence[Scalar]
     lrs: Sequence[Scalar]
@@ -164,7 +276,23 @@ class PiecewiseLinear(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class CyclicCosine(Schedule):
-    """Restarts every `period` epochs, each time lower by `decay_factor`."""
+    """Half a cosine from the rate to 0, which restarts, each time lower.
+
+    Args:
+        learning_rate: The first cycle's peak.
+        period: The length of a cycle, in epochs.
+        steps_per_epoch: The length of an epoch.
+        decay_factor: Each peak, as a share of the one before.
+
+    Examples:
+        >>> from metaopt.baselines.schedules import CyclicCosine
+        >>> schedule = CyclicCosine(1.0, period=4)
+        >>> [round(float(schedule(step, num_steps=9)), 2) for step in (0, 2, 4)]
+        [1.0, 0.5, 0.9]
+
+    References:
+        Loshchilov and Hutter, SGDR: Stochastic Gradient Descent with Warm Restarts, 2017.
+    """
 
     learning_rate: NonNegative
     period: Positive

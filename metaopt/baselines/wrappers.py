@@ -82,7 +82,21 @@ class Wrapper(Optimizer):
 
 @dataclass
 class ClipByValue(Wrapper):
-    """Clips each entry of the gradient to [-limit, limit]."""
+    """Clips each entry of the gradient to [-limit, limit].
+
+    Args:
+        optimizer: The optimizer to wrap, hand-designed or learned.
+        limit: The largest absolute value.
+
+    Examples:
+        >>> from metaopt.baselines import ClipByValue, SGD
+        >>> opt = ClipByValue(SGD(0.1), limit=2.0)
+        >>> state = opt.init(1.0)
+        >>> for grad in [50.0]:
+        ...     state = opt.update(state, grad)
+        >>> print(f"{state.params:.2f}")
+        0.80
+    """
 
     limit: Positive = 1.0
 
@@ -97,7 +111,26 @@ class ClipByValue(Wrapper):
 
 @dataclass
 class ClipByGlobalNorm(Wrapper):
-    """Shrinks a gradient that is longer than `limit`."""
+    """Shrinks a gradient that is longer than `limit`.
+
+        g <- g min(1, limit / |g|)
+
+    Args:
+        optimizer: The optimizer to wrap, hand-designed or learned.
+        limit: The largest norm, over all tensors together.
+
+    Examples:
+        >>> from metaopt.baselines import ClipByGlobalNorm, SGD
+        >>> opt = ClipByGlobalNorm(SGD(0.1), limit=2.0)
+        >>> state = opt.init(1.0)
+        >>> for grad in [50.0]:
+        ...     state = opt.update(state, grad)
+        >>> print(f"{state.params:.2f}")
+        0.80
+
+    References:
+        Pascanu et al., On the Difficulty of Training Recurrent Neural Networks, 2013.
+    """
 
     limit: Positive = 1.0
 
@@ -111,7 +144,23 @@ class ClipByGlobalNorm(Wrapper):
 
 @dataclass
 class ZeroNans(Wrapper):
-    """Zeroes NaNs in the gradient, so that they stay out of the state, and in the update."""
+    """Takes NaN and infinite entries of the gradient, and of the update, as zero.
+
+    A step that would still leave such an entry in the state, through the loss or an overflow, is
+    skipped.
+
+    Args:
+        optimizer: The optimizer to wrap, hand-designed or learned.
+
+    Examples:
+        >>> from metaopt.baselines import SGD, ZeroNans
+        >>> opt = ZeroNans(SGD(0.1))
+        >>> state = opt.init(1.0)
+        >>> for grad in [float("nan"), 1.0]:
+        ...     state = opt.update(state, grad)
+        >>> print(f"{state.params:.2f}")
+        0.90
+    """
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         def zero(tree: Tree) -> Tree:
@@ -138,7 +187,25 @@ class ZeroNans(Wrapper):
 
 @dataclass
 class WeightDecay(Wrapper):
-    """Also takes `rate` times the weights off at each step. The rate may be a schedule."""
+    """Also takes a share of the weights off at each step.
+
+        p <- p + the optimizer's step - rate p
+
+    Args:
+        optimizer: The optimizer to wrap, hand-designed or learned.
+        rate: A number or a schedule. The learning rate does not multiply it.
+        mask: Which tensors are decayed: a tree of booleans, or a function that gives one. By
+            default all, or with a layout all but the vectors.
+
+    Examples:
+        >>> from metaopt.baselines import SGD, WeightDecay
+        >>> opt = WeightDecay(SGD(0.1), rate=0.5)
+        >>> state = opt.init(1.0)
+        >>> for grad in [1.0]:
+        ...     state = opt.update(state, grad)
+        >>> print(f"{state.params:.2f}")
+        0.40
+    """
 
     rate: Rate
     mask: roles.Mask = None
@@ -158,6 +225,19 @@ class Accumulate(Wrapper):
     """Updates on every `steps`th call, with the mean gradient and loss.
 
     `num_steps` counts calls, and the inner optimizer's horizon counts real updates.
+
+    Args:
+        optimizer: The optimizer to wrap, hand-designed or learned.
+        steps: The number of calls to an update.
+
+    Examples:
+        >>> from metaopt.baselines import Accumulate, SGD
+        >>> opt = Accumulate(SGD(0.1), steps=2)
+        >>> state = opt.init(1.0)
+        >>> for grad in [1.0, 3.0]:
+        ...     state = opt.update(state, grad)
+        >>> print(f"{state.params:.2f}")
+        0.80
     """
 
     steps: Count
@@ -208,7 +288,24 @@ class Accumulate(Wrapper):
 
 @dataclass
 class Graft(Wrapper):
-    """Each tensor moves in `optimizer`'s direction, as far as `magnitude` would move it."""
+    """Each tensor moves in `optimizer`'s direction, as far as `magnitude` would move it.
+
+    Args:
+        optimizer: Gives the direction.
+        magnitude: Gives the length.
+
+    Examples:
+        >>> from metaopt.baselines import Adam, Graft, SGD
+        >>> opt = Graft(SGD(1.0), magnitude=Adam(0.1))
+        >>> state = opt.init(1.0)
+        >>> for grad in [50.0]:
+        ...     state = opt.update(state, grad)
+        >>> print(f"{state.params:.2f}")
+        0.90
+
+    References:
+        Agarwal et al., Disentangling Adaptive Gradient Methods from Learning Rates, 2020.
+    """
 
     magnitude: Optimizer
 
@@ -237,7 +334,23 @@ class Graft(Wrapper):
 
 @dataclass
 class EMA(Wrapper):
-    """Keeps x <- x + (1 - decay)(p - x), from the first weights on, for `get_eval_params`."""
+    """Keeps a moving average x of the weights, from the first ones on, for `get_eval_params`.
+
+        x <- decay x + (1 - decay) p
+
+    Args:
+        optimizer: The optimizer to wrap, hand-designed or learned.
+        decay: The decay of the average.
+
+    Examples:
+        >>> from metaopt.baselines import EMA, SGD
+        >>> opt = EMA(SGD(1.0), decay=0.9)
+        >>> state = opt.init(1.0)
+        >>> for grad in [1.0]:
+        ...     state = opt.update(state, grad)
+        >>> print(f"{opt.get_eval_params(state):.2f}")
+        0.90
+    """
 
     decay: Decay = 0.999
 

@@ -1,0 +1,90 @@
+"""Every optimizer's state is split over the devices that hold the parameters."""
+
+import collections
+
+import jax
+import numpy as np
+import pytest
+from helpers import random_tree
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from test_every_optimizer import EVERY, build
+
+from metaopt import Layout, baselines
+
+SPECS = {
+    "a": PartitionSpec("x", "y"),
+    "b": PartitionSpec("y", "x"),
+    "stack": PartitionSpec(None, ("x", "y")),
+    "bias": PartitionSpec(),
+}
+SHAPES = {"a": (32, 32), "b": (32, 32), "stack": (2, 32, 32), "bias": (32,)}
+PARAMS, GRAD = random_tree(SHAPES), random_tree(SHAPES, 1)
+LAYOUT = Layout(outputs_first=True, stacked=["stack"])
+MESHES = [AxisType.Auto, AxisType.Explicit]
+
+
+def on_mesh(tree, axis_type):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
+    return {key: jax.device_put(tree[key], NamedSharding(mesh, SPECS[key])) for key in tree}
+
+
+def bytes_on_fullest_device(state):
+    held = collections.Counter()
+    for leaf in jax.tree.leaves(state):
+        held.update({shard.device: shard.data.nbytes for shard in leaf.addressable_shards})
+    return max(held.values(), default=0)
+
+
+def same_places(tree, other):
+    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(other), strict=True)
+    return all(a.sharding.is_equivalent_to(b.sharding, a.ndim) for a, b in pairs)
+
+
+@pytest.mark.parametrize("axis_type", MESHES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "soap" else pytest.mark.slow) for name in EVERY]
+)
+def test_state_is_split_after_init_and_after_a_step(name, axis_type):
+    params, grad = on_mesh(PARAMS, axis_type), on_mesh(GRAD, axis_type)
+    tx = build(name).as_optax(num_steps=10, layout=LAYOUT)
+    state = tx.init(params)
+
+    @jax.jit
+    def step(grad, state, params):
+        def grad_fn(point):
+            return jax.tree.map(lambda p, g: p * g, point, grad)
+
+        return tx.update(grad, state, params, value=(params["a"] ** 2).mean(), grad_fn=grad_fn)
+
+    steps, new_state = step(grad, state, params)
+    total, small = sum(leaf.nbytes for leaf in jax.tree.leaves(state)), 2000
+    assert bytes_on_fullest_device(state) <= 0.3 * total + small
+    assert bytes_on_fullest_device(new_state) <= 0.3 * total + small
+    assert same_places(steps, params)
+    assert same_places(new_state, state)
+
+
+@pytest.mark.parametrize("axis_type", MESHES)
+@pytest.mark.parametrize("compile_init", [False, True])
+def test_moments_of_tensors_of_one_shape_each_follow_their_own(axis_type, compile_init):
+    params, optimizer = on_mesh(PARAMS, axis_type), baselines.get("adamw", learning_rate=1, ema=0.5)
+    state = (jax.jit(optimizer.init) if compile_init else optimizer.init)(params)
+    for each in state, optimizer.update(state, params):
+        adam = each.rule_state.inner[1][0]
+        assert same_places([adam.mu, adam.nu, optimizer.get_eval_params(each)], [params] * 3)
+
+
+@pytest.mark.parametrize("axis_type", MESHES)
+def test_splitting_changes_no_step(axis_type):
+    optimizer = baselines.get("muon", learning_rate=0.1, clip_norm=1.0, zero_nans=True)
+
+    @jax.jit
+    def train(state, grad):
+        return jax.lax.scan(lambda s, _: (optimizer.update(s, grad), None), state, length=3)[0]
+
+    whole = train(optimizer.init(PARAMS, layout=LAYOUT), GRAD).params
+    split = train(
+        optimizer.init(on_mesh(PARAMS, axis_type), layout=LAYOUT), on_mesh(GRAD, axis_type)
+    )
+    for key in whole:
+        np.testing.assert_allclose(split.params[key], whole[key], atol=1e-5)
