@@ -4,6 +4,7 @@ On a mesh with explicit axes, the compiler lays out the inside of the rule, whic
 reshape and multiply its tensors as it likes.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,12 +12,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.experimental.shard_alike import shard_alike
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from metaopt._util.trees import Tree
 
 # Splitting fewer entries than this saves nothing, and costs a collective at every step.
 _WORTH_SPLITTING = 4096
+_TIES = itertools.count()
 
 MeshAxes = tuple[str, ...]
 
@@ -36,11 +40,14 @@ def init(function: Callable[[Tree], optax.OptState], params: Tree) -> optax.OptS
         return function(params)
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     if is_traced and not mesh.explicit_axes:
-        # Only the compiler knows how the parameters are split.
+        # Only the compiler knows how the parameters are split. It spreads that through a select,
+        # before simplifying it away; `_tie` does not place constants reliably.
         state = function(params)
-        owners = _owners(state, params)
-        likes = [None if owner is None else leaves[owner] for owner in owners]
-        return _tie(state, likes)
+        hinted = [
+            leaf if owner is None else jnp.where(True, leaf, jnp.astype(leaves[owner], leaf.dtype))
+            for leaf, owner in zip(jax.tree.leaves(state), _owners(state, params), strict=True)
+        ]
+        return jax.tree.unflatten(jax.tree.structure(state), hinted)
 
     shardings = [(jax.typeof(leaf) if is_traced else leaf).sharding for leaf in leaves]
     splits = [_split(leaf.shape, s) for leaf, s in zip(leaves, shardings, strict=True)]
@@ -126,17 +133,19 @@ def _with_automatic_axes(
 
 
 def _tie(tree: Tree, likes: Sequence[jax.Array | None]) -> Tree:
-    """Asks the compiler to split each leaf as its like is split.
+    """Makes the compiler split each leaf as its like is split."""
 
-    Shardings spread through a select before it is simplified away. JAX's `shard_alike` will not do:
-    in 0.10 it ties all arrays of one shape to each other.
-    """
+    def tie(leaf: jax.Array, like: jax.Array | None) -> jax.Array:
+        if like is None or _mesh(like) is None or not like.ndim:
+            return leaf
+        if not isinstance(leaf, jax.core.Tracer) and not isinstance(like, jax.core.Tracer):
+            return jax.device_put(leaf, like.sharding)
+        # JAX lowers calls that look the same only once, which would tie all arrays of one shape.
+        with set_xla_metadata(tie=next(_TIES)):
+            return shard_alike(leaf, like)[0]
+
     leaves, structure = jax.tree.flatten(tree)
-    tied = [
-        jnp.where(True, leaf, like.astype(leaf.dtype)) if _mesh(like) and like.ndim else leaf
-        for leaf, like in zip(leaves, likes, strict=True)
-    ]
-    return jax.tree.unflatten(structure, tied)
+    return jax.tree.unflatten(structure, map(tie, leaves, likes))
 
 
 def _owners(state: optax.OptState, params: Tree) -> list[int | None]:
