@@ -40,7 +40,9 @@ class Conventions:
     def __init__(self, shapes: Mapping[str, Shape], stacked: Mapping[str, int]) -> None:
         """`stacked` holds the number of leading axes that are known to be a stack."""
         self._names = {path: ["", *_split(path)][-2:] for path in shapes}
-        self._biases = {path: bias for path in shapes if (bias := self._bias_path(path)) in shapes}
+        self._biases = {
+            path: bias for path in shapes if (bias := self._bias_path(path)) and bias in shapes
+        }
         self._weights = {bias: path for path, bias in self._biases.items()}
         self.members = {path: shape[stacked.get(path, 0) :] for path, shape in shapes.items()}
         """Each tensor's shape without its stack axes."""
@@ -62,10 +64,10 @@ class Conventions:
         """Each subtree's name and tensors, outermost first; then each weight with its bias."""
         subtrees = collections.defaultdict(list)
         for path in self.members:
-            names = ["", *_split(path)]
+            names = ("", *_split(path))
             for depth in range(1, len(names) + 1):
                 if depth < len(names) or not (path in self._biases or path in self._weights):
-                    subtrees[tuple(names[:depth])].append(path)
+                    subtrees[names[:depth]].append(path)
         for names in sorted(subtrees, key=len):
             yield names[-1], subtrees[names]
         for weight, bias in self._biases.items():

@@ -50,7 +50,7 @@ class Muon(Baseline):
         >>> for _ in range(2):  # both directions move about as far
         ...     state = opt.update(state, 2 * state.params)
         >>> print("{:.1f} {:.1f}".format(*state.params.diagonal()))
-        0.8 8.7
+        0.8 8.8
 
     References:
         Jordan et al., Muon: An Optimizer for Hidden Layers in Neural Networks, 2024.
