@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,30 @@ SECTIONS = {
     "update": ["update mlp 32", "update adafac_mlp 32", "update adafac_mlp 4", "update velo 4"],
     "shipped": ["update pretrained", "update muon", "update adam"],
     "overhead": ["overhead adam", "overhead adamw", "overhead lamb"],
-    "compile": ["compile_time adafac_mlp 4"],
+    "compile": ["compile_time adafac_mlp 4", "compile_transformer"],
     "scaling": ["scaling"],
-    "accelerator": ["pes adafac_mlp 4 1024", "update adafac_mlp 4 96", "update adam - 96"],
+    # The most telling first, in case time runs out.
+    "accelerator": [
+        "pes adafac_mlp 4 1024",
+        *(f"update {name} 96" for name in ("adam -", "adafac_mlp 4", "pretrained -", "muon -")),
+    ],
 }
 CHECKS = {
-    "test_learned.py": "published_trajectory or plain_computation or other_routes",
+    "test_learned.py": "(published_trajectory and auto)",
     "test_estimators.py": "test_estimators",
 }
 WITH_PEER = ("pes", "sweep", "update")
+ACCELERATOR_SECONDS = 8 * 60
+H100_AIMS = "Aims on an H100: 1M inner steps a second; adafac_mlp's update within 3x of Adam's."
 
 
-def measure(script: str, arguments: list[str], cache: str) -> dict[str, Any]:
+def measure(
+    script: str, arguments: list[str], cache: str, seconds: float | None = None
+) -> dict[str, Any]:
     command = [sys.executable, str(SCRIPTS / script), *arguments]
+    environment = os.environ | {"XDG_CACHE_HOME": cache}
     result = subprocess.run(
-        command, env=os.environ | {"XDG_CACHE_HOME": cache}, capture_output=True, text=True
+        command, env=environment, capture_output=True, text=True, timeout=seconds
     )
     if result.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
@@ -40,12 +50,14 @@ def measure(script: str, arguments: list[str], cache: str) -> dict[str, Any]:
 
 
 def check_results() -> None:
-    """The published trajectories, the fast paths and the estimators' known answers."""
+    """The published trajectories and the estimators' known answers, as users compile them."""
     paths = [str(SCRIPTS.parent / "tests" / name) for name in CHECKS]
     command = [sys.executable, "-m", "pytest", "-q", *paths, "-k", " or ".join(CHECKS.values())]
-    if subprocess.run(
-        command, env=os.environ | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
-    ).returncode:
+    settings = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    # Compiling takes most of the time, so several processes share the card.
+    settings["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    workers = ["--numprocesses", "auto", "--maxprocesses", "4"]
+    if subprocess.run([*command, *workers], env=os.environ | settings).returncode:
         sys.exit("The checks failed, so nothing was timed.")
 
 
@@ -60,10 +72,10 @@ def with_floor(figures: dict[str, float], machine: dict[str, float]) -> dict[str
     return figures
 
 
-def one_round(case: str, peer: Path | None, warm: bool) -> dict[str, float]:
+def one_round(case: str, peer: Path | None, warm: bool, seconds: float | None) -> dict[str, float]:
     """Ours with an empty compilation cache, and the peer straight after."""
     with tempfile.TemporaryDirectory() as cache:
-        figures = measure("time_metaopt.py", case.split(), cache)
+        figures = measure("time_metaopt.py", case.split(), cache, seconds)
         theirs = measure("time_peer.py", [str(peer), *case.split()], cache) if peer else {}
         if warm:
             again = measure("time_metaopt.py", case.split(), cache)
@@ -86,7 +98,8 @@ def main(
 
     Args:
         peer: A checkout of google/learned_optimization.
-        sections: What to measure. Default: all, but `accelerator` only on one.
+        sections: What to measure. Default: on an accelerator, `accelerator` alone, within 8
+            minutes; on a CPU, all the others.
         rounds: Repeats of each measurement.
         checks: Whether to check results first.
     """
@@ -94,16 +107,24 @@ def main(
         sys.exit(f"{peer} is not a checkout of google/learned_optimization.")
     if unknown := set(sections) - set(SECTIONS):
         sys.exit(f"Unknown section {unknown.pop()!r}. Choose from: {', '.join(SECTIONS)}.")
+    began = time.monotonic()
     if checks:
         check_results()
     with tempfile.TemporaryDirectory() as cache:
         machine = measure("time_metaopt.py", ["machine"], cache)
     print(machine, flush=True)
     on_cpu = machine["platform"] == "cpu"
-    for section in sections or [name for name in SECTIONS if name != "accelerator" or not on_cpu]:
+    is_limited = not (on_cpu or sections) and rounds == 1
+    if not on_cpu:
+        print(H100_AIMS)
+    for section in sections or [name for name in SECTIONS if (name == "accelerator") != on_cpu]:
         for case in SECTIONS[section]:
             beside = peer if section in WITH_PEER else None
-            measured = (one_round(case, beside, warm=section == "pes") for _ in range(rounds))
+            left = began + ACCELERATOR_SECONDS - time.monotonic() if is_limited else None
+            try:
+                measured = [one_round(case, beside, section == "pes", left) for _ in range(rounds)]
+            except subprocess.TimeoutExpired:
+                sys.exit(f"Out of time at `{case}`. With --sections accelerator there is no limit.")
             results = [with_floor(figures, machine) for figures in measured]
             print(case)
             for name in sorted(results[0]):

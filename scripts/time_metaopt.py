@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from compiled_programs import transformer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import metaopt
@@ -157,6 +158,18 @@ def compile_time(name: str, hidden: str) -> Figures:
     return figures | {"200_over_20": figures["compile_200_s"] / figures["compile_20_s"]}
 
 
+def compile_transformer() -> Figures:
+    """The update of 148 tensors, traced and compiled, over AdamW's. Medians of three turns."""
+    params, seconds = transformer(width=128, tokens=1000), collections.defaultdict(list)
+    for name in ("adamw", "pretrained", "muon") * 3:
+        jax.clear_caches()
+        began = time.perf_counter()
+        _compile(_optimizer(name, "-"), params)
+        seconds[name].append(time.perf_counter() - began)
+    figures = {f"{name}_s": float(np.median(times)) for name, times in seconds.items()}
+    return figures | {"pretrained_over_adamw": figures["pretrained_s"] / figures["adamw_s"]}
+
+
 def sweep() -> Figures:
     """Adam, 8 rates x 3 seeds x 1,000 steps, with curves on all three splits."""
     devices.configure()
@@ -217,6 +230,7 @@ MODES: dict[str, Callable[..., Figures]] = {
     "scaling": scaling,
     "update": update,
     "compile_time": compile_time,
+    "compile_transformer": compile_transformer,
     "sweep": sweep,
     "overhead": overhead,
     "machine": machine,

@@ -6,9 +6,9 @@ import tempfile
 _scratch = tempfile.TemporaryDirectory(prefix="metaopt-tests-")
 # Workers inherit the first process's folder, so that they share its compiled programs.
 os.environ.setdefault("METAOPT_TEST_CACHE", _scratch.name)
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.update(
     JAX_NUM_CPU_DEVICES="4",
-    JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     JAX_COMPILATION_CACHE_DIR=os.environ["METAOPT_TEST_CACHE"],
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.3",
     METAOPT_OFFLINE="1",

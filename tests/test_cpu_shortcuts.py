@@ -90,7 +90,7 @@ def test_large_tensors_step_as_small_ones_do(monkeypatch):
 def test_the_route_follows_the_target_and_not_the_machine(monkeypatch):
     def lowered_for(platform):
         function = lambda x: route.choose(lambda: jnp.sin(x), lambda: jnp.cos(x))  # noqa: E731
-        text = jax.jit(function).trace(1.0).lower(lowering_platforms=[platform]).as_text()
+        text = jax.jit(function).trace(1.0).lower(lowering_platforms=(platform,)).as_text()
         return "stablehlo.sine" in text, "stablehlo.cosine" in text
 
     plain, shortcut = (True, False), (False, True)
