@@ -70,7 +70,7 @@ def test_moments_of_tensors_of_one_shape_each_follow_their_own(axis_type, compil
     params, optimizer = on_mesh(PARAMS, axis_type), baselines.get("adamw", learning_rate=1, ema=0.5)
     state = (jax.jit(optimizer.init) if compile_init else optimizer.init)(params)
     for each in state, optimizer.update(state, params):
-        adam = each.rule_state.inner[1][0]
+        adam = each.rule_state[0][1][0]
         assert same_places([adam.mu, adam.nu, optimizer.get_eval_params(each)], [params] * 3)
 
 

@@ -39,10 +39,8 @@ class _Block(NamedTuple):
     """Inverse roots for Shampoo, eigenvectors for SOAP."""
 
 
-class _State(NamedTuple):
-    steps_taken: jax.Array
-    blocks: list[_Block]
-    """For each tensor, in the order of the leaves."""
+_State = tuple[jax.Array, list[_Block]]
+"""The steps taken, and each tensor's blocks. Users' checkpoints hold it as a plain tuple."""
 
 
 def _grid(view: View, block_size: int) -> tuple[int, int, int, int]:
@@ -121,18 +119,19 @@ class _Kronecker(Baseline):
 
         def init(params: Tree) -> _State:
             blocks = map(start, jax.tree.leaves(params), read(self.layout, params))
-            return _State(jnp.zeros((), jnp.int32), list(blocks))
+            return jnp.zeros((), jnp.int32), list(blocks)
 
         def update(grads: Tree, state: _State, params: Tree = None) -> tuple[Tree, _State]:
-            count = optax.safe_increment(state.steps_taken)
+            steps_taken, old_blocks = state
+            count = optax.safe_increment(steps_taken)
             leaves, structure = jax.tree.flatten(grads)
             steps, blocks = [], []
             step_each = jax.jit(jax.vmap(self._guarded_step, (0, 0, None)))  # one trace a shape
-            for grad, view, old in zip(leaves, read(self.layout, grads), state.blocks, strict=True):
+            for grad, view, old in zip(leaves, read(self.layout, grads), old_blocks, strict=True):
                 step, new = step_each(_to_blocks(grad, view, self.block_size), old, count)
                 steps.append(_from_blocks(step, view, self.block_size))
                 blocks.append(new)
-            return jax.tree.unflatten(structure, steps), _State(count, blocks)
+            return jax.tree.unflatten(structure, steps), (count, blocks)
 
         adam = optax.scale_by_adam(self.b1, self.b2, self.eps)
         rules = {"matrix": optax.GradientTransformation(init, update), "vector": adam}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,11 @@ from metaopt.baselines.schedules import Rate
 
 _Inner = tuple[optax.OptState, ...]
 """The states of a wrapper's members, where it has none of its own."""
-
-
-class _AccumulateState(NamedTuple):
-    window: optax.MultiStepsState
-    """The mean gradient since the last update, the counts, and the inner state."""
-    mean_loss: jax.Array
-
-
-class _EMAState(NamedTuple):
-    inner: optax.OptState
-    average: Tree
+# Plain tuples, since Flax and orbax restore a user's checkpoint by its field names.
+_AccumulateState = tuple[optax.MultiStepsState, jax.Array]
+"""The window (its counts, mean gradient and inner state), and its mean loss."""
+_EMAState = tuple[optax.OptState, Tree]
+"""The inner state, and the average."""
 
 
 @dataclass
@@ -255,7 +249,7 @@ class Accumulate(Wrapper):
             window = optax.MultiStepsState(
                 *counts, inner.init(params), optax.tree.zeros_like(params)
             )
-            return _AccumulateState(window, jnp.zeros((), jnp.float32))
+            return (window, jnp.zeros((), jnp.float32))
 
         def update(
             grad: Tree, state: _AccumulateState, params: Tree = None, **extra: Any
@@ -278,12 +272,12 @@ class Accumulate(Wrapper):
             )
             counts = (seen + 1) % self.steps, window.gradient_step + is_last
             window = optax.MultiStepsState(*counts, inner_state, mean_grad)
-            return steps, _AccumulateState(window, mean_loss)
+            return steps, (window, mean_loss)
 
         return optax.GradientTransformationExtraArgs(init, update)
 
     def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
-        return self.optimizer.eval_params(rule_state.window.inner_opt_state, params)
+        return self.optimizer.eval_params(rule_state[0].inner_opt_state, params)
 
 
 @dataclass
@@ -363,16 +357,15 @@ class EMA(Wrapper):
         def update(
             grad: Tree, state: _EMAState, params: Tree = None, **extra: Any
         ) -> tuple[Tree, _EMAState]:
-            steps, inner_state = inner.update(grad, state.inner, params, **extra)
+            inner_state, average = state
+            steps, inner_state = inner.update(grad, inner_state, params, **extra)
             latest = self.optimizer.eval_params(inner_state, optax.apply_updates(params, steps))
-            average = jax.tree.map(
-                lambda x, p: x + (1 - self.decay) * (p - x), state.average, latest
-            )
-            return steps, _EMAState(inner_state, average)
+            average = jax.tree.map(lambda x, p: x + (1 - self.decay) * (p - x), average, latest)
+            return steps, (inner_state, average)
 
         return optax.GradientTransformationExtraArgs(
-            lambda params: _EMAState(inner.init(params), params), update
+            lambda params: (inner.init(params), params), update
         )
 
     def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
-        return rule_state.average
+        return rule_state[1]
