@@ -195,9 +195,8 @@ def main(
         names: Only these optimizers and estimators, and AdamW.
         jobs: Programs to build at once.
     """
-    cases = [
-        c for c in CASES if c.section in sections and c.name in ("adamw", *(names or [c.name]))
-    ]
+    cases = [case for case in CASES if case.section in sections]
+    cases = [case for case in cases if not names or case.name in ("adamw", *names)]
     work = [(case, target) for target in targets for case in cases]
     print(f"{'':<41}GPUs seconds  kernels    bytes  scratch{'/ AdamW':>16}  waits  collectives")
     adamw, failures = {}, []

@@ -151,7 +151,7 @@ def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weig
         >>> learned.read(learned.PRETRAINED).provenance["recipe"]["estimator"]
         'full_es'
     """
-    path = Path(path).expanduser()
+    path = files.expand(path)
     path = path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
         raise MetaoptError(f"There is no weight file {path}.")

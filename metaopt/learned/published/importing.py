@@ -164,17 +164,16 @@ def import_weights(source: files.PathLike, arch: str, out: files.PathLike, **opt
         )
     architecture = registry.get(arch, **sizes | options)
     theta = weights.fit(architecture, trees.by_path(theta), str(source))
-    if Path(out).exists() and not _holds(out, theta):
+    out = files.expand(out)
+    if out.exists() and not _holds(out, theta):
         raise MetaoptError(f"{out} exists and holds something else. Choose another --out.")
     provenance = {"imported_from": Path(source).name, "sha256": hashlib.sha256(content).hexdigest()}
     weights.save(out, architecture, theta, provenance)
 
 
-def _holds(path: files.PathLike, theta: Tree) -> bool:
+def _holds(path: Path, theta: Tree) -> bool:
     try:
-        return Path(path).is_file() and trees.digest(weights.read(path).theta) == trees.digest(
-            theta
-        )
+        return path.is_file() and trees.digest(weights.read(path).theta) == trees.digest(theta)
     except MetaoptError:
         return False
 
@@ -196,7 +195,7 @@ def _unpack(content: bytes, source: files.PathLike) -> Tree:
 
 
 def _locate(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = files.expand(source)
     looks_like_file = path.suffix in (".state", ".msgpack") or path.parent.is_dir()
     if path.exists() or looks_like_file or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         return path
