@@ -36,19 +36,18 @@ def by_size(results: Results, optimizer: str) -> tables.Table:
     """Every variant of every task, against the first reference."""
     reference, rows = results.record.references[0], []
     for task in results.record.tasks:
-        standing = results.standing(optimizer, variant=task.variant)
         cells = [results.cell(name, task.name) for name in (optimizer, reference)]
-        row = [
-            task.name,
-            f"{task.parameters:,}",
-            f"{task.steps:,}",
-            str(standing.by_task[task.name]),
-        ]
+        row = [task.name, f"{task.parameters:,}", f"{task.steps:,}"]
+        if tables.has_speedups(results):
+            row.append(str(results.standing(optimizer, variant=task.variant).by_task[task.name]))
+        row.append(tables.score_ratio(results, optimizer, reference, [task]))
         row.append(" / ".join(f"{1e3 * c.timing.step_seconds:.3g}" for c in cells if c.timing))
         for split in ("train/loss", "valid/loss"):
             row.append(" / ".join(tables.final(cell, split) for cell in cells))
         rows.append(row)
-    header = ["task", "parameters", "steps", f"over {reference}", "ms a step"]
+    header = ["task", "parameters", "steps"]
+    header += [f"over {reference}"] if tables.has_speedups(results) else []
+    header += [f"{tables.score_label(results)} ratio", "ms a step"]
     header += ["training loss", "validation loss"]
     return tables.Table(
         f"{optimizer} on each task (pairs: {optimizer} / {reference})", header, rows
@@ -80,14 +79,18 @@ page = [
     "# Leaderboards",
     "[Benchmarking](benchmarking.md#method) explains the columns. `metaopt report baselines/NAME` "
     "gives\nthe full report, and `scripts/write_leaderboard.py` rewrites this page.",
+    "These figures were measured with version 0.1.0's scoring, which samples its evaluation "
+    "batches.\nA new run scores each validation and test row once, so those losses will differ.",
     section(
         "Held-out tasks",
         ["held_out", "celo"],
         [*tables.rankings(held_out), by_task(held_out, "pretrained")],
     ),
     section("Other horizons", ["long"], [by_size(read("long"), "pretrained")]),
-    "The reference runs at one budget only here, so `>1.00` just says that its loss is higher.",
+    "The reference ran at one budget only, so there is no speed-up. The ratio is `pretrained`'s "
+    "final\ntraining loss over AdamW's: below 1, `pretrained` is ahead.",
     section("Eight times the width", ["wide"], [by_size(read("wide"), "pretrained")]),
+    "`>2.00` means that AdamW was still behind after twice the steps, the most that it was given.",
     section("Every optimizer, on `quick`", ["zoo"], tables.rankings(read("zoo"))),
     "`pretrained` was meta-trained on two of the three `quick` tasks, so its row is no "
     "test\nof generalisation. The others run at their default betas, with only the rate tuned.",
