@@ -1,7 +1,5 @@
 """A whole experiment in a few minutes, on data that needs no download."""
 
-from pathlib import Path
-
 import jax
 
 from metaopt import benchmark, learned, outer_train
@@ -53,7 +51,7 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.
         "muon:momentum=0.8,label=tuned Muon",
     ]
     return benchmark.run(
-        out=Path(out),
+        out=out,
         optimizers=optimizers,
         references="adamw:b2=0.95,label=tuned AdamW",
         tasks=_TASKS,

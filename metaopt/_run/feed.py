@@ -27,6 +27,10 @@ class Feeder:
             self._chunk, self._data = chunk, self._mesh.replicate(data)
         return self._data
 
+    def inner_steps_read(self, steps: int) -> int:
+        """The end, in the task's own steps, of the chunks that the first `steps` steps used."""
+        return -(-steps // self._period) * (self._family.steps_per_chunk or 0)
+
     def next_change(self, step: int) -> int:
         """The first later step that has other data."""
         return step - step % self._period + self._period

@@ -23,7 +23,7 @@ from metaopt.benchmark.workload import Scores, Workload
 _FIRST_TUNING_SEED = 1 << 30
 _RETUNING_GRID = 3
 _NOT_IN_KEY = ("references", "max_budget", "tune_learned")
-_PROCEDURE_VERSION = 1  # raise it when the same programs would be tuned or scored differently
+_PROCEDURE_VERSION = 2  # raise it when the same programs would be tuned or scored differently
 _ALMOST_DONE = 0.99
 
 OnProgress = Callable[[float], None]
@@ -35,7 +35,8 @@ class Measurement:
     """One cell of a benchmark. `run` fills it, and `time` and `bracket` add to it."""
 
     def __init__(self, workload: Workload, candidate: Candidate, cache: Path) -> None:
-        self._settings, self._candidate, self._cache = workload.settings, candidate, cache
+        self._workload, self._settings = workload, workload.settings
+        self._candidate, self._cache = candidate, cache
         is_grid = workload.settings.search == "grid"
         self._space = {
             k: v for k, v in candidate.space.items() if k == "learning_rate" or not is_grid
@@ -95,7 +96,8 @@ class Measurement:
         self, steps: int, neighbour: dict[str, float] | None, report: OnProgress
     ) -> Outcome:
         method = [getattr(self._settings, name) for name in METHOD if name not in _NOT_IN_KEY]
-        inputs = [repr(self._space), steps, method]
+        task = self._workload.stream_digest.up_to(steps), self._workload.evaluation_fingerprint
+        inputs = [repr(self._space), steps, method, task]
         return self._cached(Outcome, inputs, lambda: self._measure(steps, neighbour, report))
 
     def _cached(

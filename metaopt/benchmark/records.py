@@ -1,14 +1,14 @@
 """What a benchmark measures, as it is stored in `results.json`. Non-finite values are null."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pydantic
 
 from metaopt.benchmark.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Value = float | None
 
@@ -83,6 +83,10 @@ class TaskRecord(pydantic.BaseModel):
     fingerprint: str
     variant: str = ""
     """Empty for the main benchmark; else the other horizon or width."""
+    description: str = ""
+    """The line on its rows, target and model."""
+    stream_digest: str = ""
+    """Of the streamed data that `steps` steps read, if `data_digest` does not cover it."""
 
 
 class Record(pydantic.BaseModel):
@@ -93,6 +97,8 @@ class Record(pydantic.BaseModel):
     references: list[str]
     tasks: list[TaskRecord]
     cells: list[Cell]
+    evaluation: Literal["each_row", "sampled", "mixed"] = "sampled"
+    """How final validation and test scores were taken. Format 1 sampled batches on every task."""
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> "Record":

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import pydantic
@@ -17,6 +17,7 @@ from metaopt.benchmark.settings import METHOD
 
 FILE_NAME = "results.json"
 _MOST_BYTES = 256 << 20
+_MIXED = "some validation and test scores count each row once, and older ones sample batches"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Results:
     @classmethod
     def read(cls, path: files.PathLike) -> "Results":
         """From `results.json`, or the folder that holds it."""
-        path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        path = files.expand(path)
+        path = path / FILE_NAME if path.is_dir() else path
         try:
             content = dict(json.loads(files.read_text(path, "results file", _MOST_BYTES)))
         except MetaoptError:
@@ -188,9 +190,12 @@ def merge(paths: Sequence[files.PathLike]) -> Results:
             reasons.append(
                 f"it used JAX {record.versions.get('jax')}, not {first.versions.get('jax')}"
             )
+        if record.evaluation != first.evaluation and record.settings.split != "train":
+            reasons.append(f"{_MIXED}; run the older benchmark again")
         for task in record.tasks:
-            if tasks.setdefault(task.name, task) != task:
+            if not _same_task(known_task := tasks.setdefault(task.name, task), task):
                 reasons.append(f"the task {task.name} has other code or data")
+            tasks[task.name] = known_task if known_task.description else task
         for cell in [] if reasons else record.cells:  # other settings give other shapes
             known = cells.setdefault((cell.optimizer, cell.task), cell)
             if known.outcome and cell.outcome and not _same_runs(known, cell, first):
@@ -208,12 +213,24 @@ def merge(paths: Sequence[files.PathLike]) -> Results:
         key: tuple(dict.fromkeys(spec for r in records for spec in getattr(r.settings, key)))
         for key in ("optimizers", "tasks")
     }
-    changes = {"tasks": list(tasks.values()), "cells": list(cells.values())}
-    return Results(
-        first.model_copy(
-            update=changes | {"settings": first.settings.model_copy(update=listed_specs)}
-        )
-    )
+    evaluation = first.evaluation if len({r.evaluation for r in records}) == 1 else "mixed"
+    if evaluation == "mixed":
+        warnings.warn(f"Only the training scores are comparable: {_MIXED}.", stacklevel=1)
+    changes = {
+        "format_version": FORMAT_VERSION,
+        "settings": first.settings.model_copy(update=listed_specs),
+        "tasks": list(tasks.values()),
+        "cells": list(cells.values()),
+        "evaluation": evaluation,
+    }
+    return Results(first.model_copy(update=changes))
+
+
+def _same_task(one: TaskRecord, other: TaskRecord) -> bool:
+    ignored = {"description"}
+    if not (one.stream_digest and other.stream_digest):  # format 1 has none
+        ignored.add("stream_digest")
+    return one.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
 
 
 def _same_runs(one: Cell, other: Cell, record: Record) -> bool:

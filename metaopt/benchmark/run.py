@@ -25,7 +25,7 @@ from metaopt.benchmark.report import export
 from metaopt.benchmark.results import FILE_NAME, Results
 from metaopt.benchmark.settings import Settings, check_limits
 from metaopt.benchmark.workload import Workload
-from metaopt.tasks import TaskFamily
+from metaopt.tasks import TaskFamily, description
 from metaopt.tasks.checks import check_objective
 
 _PACKAGES = ("metaopt-jax", "jax", "optax", "dm-haiku", "numpy")
@@ -55,7 +55,7 @@ def run(
     Args:
         settings: A `Settings`, or its TOML file. Default: the default settings.
         out: The folder for the results, the report and the cache of cells.
-        progress: Whether to show progress on standard error.
+        progress: Whether to show a line on each task, and progress, on standard error.
         **overrides: Keys of `Settings`. An optimizer may be a `base.Optimizer`, which runs as it
             is, and a task may be a `TaskFamily`.
 
@@ -81,10 +81,12 @@ def run(
         settings = settings.model_copy(update={"precision": ambient or "default"})
     entries = _entries(sources["tasks"], settings)
     everyone, references = _candidates(sources["optimizers"], sources["references"], settings)
-    mesh, folder = Mesh(settings.devices), Path(out).expanduser()
+    mesh, folder = Mesh(settings.devices), files.expand(out)
     workloads = collections.deque(Workload(e.family, e.settings, mesh) for e in entries)
     for workload in workloads:
         workload.check_memory(_LEAST_COPIES * trees.nbytes(workload.shapes))
+    if progress:
+        description.show(workload.description for workload in workloads)
 
     with contextlib.ExitStack() as stack:
         if settings.precision != "default":
@@ -105,8 +107,6 @@ def run(
         tasks, cells = [], []
         for entry in entries:
             workload = workloads.popleft()  # its data leaves the devices when the next one starts
-            measured = _measure(workload, everyone, references, folder / "cells", announce)
-            cells += [cell.model_copy(update={"task": entry.name}) for cell in measured]
             tasks.append(
                 TaskRecord(
                     name=entry.name,
@@ -115,8 +115,12 @@ def run(
                     data_digest=workload.data_digest,
                     fingerprint=workload.fingerprint[:16],
                     variant=entry.variant,
+                    description=workload.description,
+                    stream_digest=workload.stream_digest.up_to(entry.settings.steps),
                 )
             )
+            measured = _measure(workload, everyone, references, folder / "cells", announce)
+            cells += [cell.model_copy(update={"task": entry.name}) for cell in measured]
         report(total, "")
         versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
         record = Record(
@@ -126,6 +130,7 @@ def run(
             references=references,
             tasks=tasks,
             cells=cells,
+            evaluation="each_row",
         )
         results = Results(record)
         if processes.is_main_process():

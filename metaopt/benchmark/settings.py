@@ -63,7 +63,7 @@ class Settings(config.Settings):
     tune_learned: bool = False
     """Also tunes a multiplier on each learned optimizer's steps."""
     eval_batches: Count = 64
-    """Batches of each split behind a final score. Points on a curve use a quarter as many."""
+    """Batches behind a final training score. Points on a curve use a quarter as many."""
     precision: Annotated[str, pydantic.BeforeValidator(_precision)] = "default"
     """Of matrix products: highest, high, or default, which is whatever JAX is set to."""
     horizons: Annotated[tuple[Count, ...], OneOrMany] = ()

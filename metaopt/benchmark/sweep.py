@@ -16,7 +16,15 @@ from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, OptState
 from metaopt.benchmark.candidates import Candidate
 from metaopt.benchmark.timing import RunSteps
-from metaopt.benchmark.workload import Counts, Scores, Weights, Workload, hash_program, seed_key
+from metaopt.benchmark.workload import (
+    Counts,
+    Evaluation,
+    Scores,
+    Weights,
+    Workload,
+    hash_program,
+    seed_key,
+)
 
 _CURVE_POINTS = 10
 _ACCELERATOR_RUNS_PER_DEVICE = 16
@@ -86,7 +94,7 @@ class Sweep:
             jax.block_until_ready(marker)
             on_steps(steps)
 
-        def collect(evaluations: list[dict[str, jax.Array]], count: int, steps: int) -> None:
+        def collect(evaluations: list[Evaluation], count: int, steps: int) -> None:
             results.extend(workload.read_scores(evaluations, splits)[:count])
             on_steps(steps)
 

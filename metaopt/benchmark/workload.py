@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,10 @@ from metaopt._run.mesh import Mesh
 from metaopt._util import trees
 from metaopt._util.trees import Tree
 from metaopt.benchmark.settings import Settings
-from metaopt.tasks import TaskFamily
+from metaopt.tasks import TaskFamily, describe
+from metaopt.tasks.base import Metrics
+from metaopt.tasks.evaluation import mean_over_rows, row_batches
+from metaopt.tasks.streams import StreamDigest
 
 _EVALUATION_SEED = 2**31 - 1
 _CACHED_COUNTS = 256
@@ -27,6 +31,15 @@ Weights = tuple[Tree, Tree]
 Counts = Static | jax.Array
 Scores = dict[str, list[float]]
 """From `split/metric` to its value at each point of a run."""
+
+
+class Evaluation(NamedTuple):
+    """The scores of a batch of runs at one point, still on the devices."""
+
+    sampled: Metrics
+    """Means over fixed batches, by run and split."""
+    exact: dict[str, Metrics]
+    """For each split in which every row counted once: the means, by run."""
 
 
 def seed_key(base_seed: int | jax.Array, seed: jax.Array, purpose: int) -> jax.Array:
@@ -49,8 +62,14 @@ class Workload:
         self.key_shape = jax.eval_shape(jax.random.key, 0)
         self.shapes: Weights = jax.eval_shape(self.task.init, self.key_shape)
         self.parameters = trees.size(self.shapes[0])
+        self.description, self.stream_digest = describe(family), StreamDigest(family)
         self._init_all = self.over_runs(lambda base, seed: self.task.init(seed_key(base, seed, 0)))
         self.evaluate_all = self.over_runs(self._mean_scores)
+        self.exact_programs = {
+            split: self.over_runs(functools.partial(self._exact_scores, split, groups))
+            for split in family.splits
+            if split != "train" and (groups := row_batches(self.task, self.feeder.shapes, split))
+        }
         # A copy for each call would take as long as a few steps of a small model.
         self._on_devices = functools.lru_cache(_CACHED_COUNTS)(
             lambda numbers: mesh.replicate(np.array(numbers, np.int32))
@@ -90,25 +109,34 @@ class Workload:
     def first_weights(self, seeds: jax.Array) -> Weights:
         return self._init_all(np.int32(self.settings.seed), seeds)
 
-    def evaluate(
-        self, weights: Weights, splits: tuple[str, ...], is_final: bool
-    ) -> dict[str, jax.Array]:
-        """Each metric by run and split, without waiting. `splits` is one of them, or all."""
+    def evaluate(self, weights: Weights, splits: tuple[str, ...], is_final: bool) -> Evaluation:
+        """Does not wait. Final scores count each held-out row once, if rows have numbers."""
+        exact = {
+            split: program(self.feeder.data_at(0), weights)
+            for split, program in self.exact_programs.items()
+            if is_final and split in splits
+        }
+        places = [self.family.splits.index(split) for split in splits if split not in exact]
+        if not places:
+            return Evaluation({}, exact)
         batches = self.settings.eval_batches
         batches = batches if is_final else -(-batches // _CURVE_THINNING)
-        counts = self.counts(self.family.splits.index(splits[0]), len(splits), batches)
-        return self.evaluate_all((self.batches, counts), weights)
+        counts = self.counts(places[0], places[-1] + 1 - places[0], batches)
+        return Evaluation(self.evaluate_all((self.batches, counts), weights), exact)
 
-    def read_scores(
-        self, evaluations: list[dict[str, jax.Array]], splits: tuple[str, ...]
-    ) -> list[Scores]:
+    def read_scores(self, evaluations: list[Evaluation], splits: tuple[str, ...]) -> list[Scores]:
         """Waits for the results of `evaluate` at each point, and sorts them by run."""
-        table = jax.tree.map(lambda *x: np.stack(x, -1), *self.mesh.gather(evaluations))
-        columns = {
-            f"{split}/{metric}": table[metric][:, self.family.splits.index(split)].tolist()
-            for split in splits
-            for metric in table
-        }
+
+        def named(point: Evaluation) -> Metrics:
+            scores = {}
+            for split in splits:
+                place = self.family.splits.index(split)
+                means = point.exact.get(split) or {k: x[:, place] for k, x in point.sampled.items()}
+                scores |= {f"{split}/{metric}": by_run for metric, by_run in means.items()}
+            return scores
+
+        points = list(map(named, self.mesh.gather(evaluations)))
+        columns = {name: np.stack([p[name] for p in points], -1).tolist() for name in points[0]}
         return [dict(zip(columns, run, strict=True)) for run in zip(*columns.values(), strict=True)]
 
     @functools.cached_property
@@ -125,12 +153,12 @@ class Workload:
         ]
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *drawn)
 
-    def _mean_scores(self, common: tuple[Tree, Counts], weights: Weights) -> dict[str, jax.Array]:
+    def _mean_scores(self, common: tuple[Tree, Counts], weights: Weights) -> Metrics:
         """Each metric by split, over `count` batches. Only `splits` splits from `first` are run."""
         batches, (first, splits, count) = common
 
         @jax.jit
-        def scores(split: jax.Array, index: jax.Array) -> dict[str, jax.Array]:
+        def scores(split: jax.Array, index: jax.Array) -> Metrics:
             batch = jax.tree.map(lambda leaf: leaf[split, index], batches)
             return inner.evaluate(self.task, *weights, batch, seed_key(_EVALUATION_SEED, index, 0))
 
@@ -143,6 +171,14 @@ class Workload:
         totals = jax.lax.fori_loop(first * count, (first + splits) * count, add, totals)
         return {name: total / count for name, total in totals.items()}
 
+    def _exact_scores(
+        self, split: str, groups: list[np.ndarray], data: Tree, weights: Weights
+    ) -> Metrics:
+        def score(rows: jax.Array, key: jax.Array) -> Metrics:
+            return inner.evaluate(self.task, *weights, self.task.batch_of(data, rows, split), key)
+
+        return mean_over_rows(score, groups, jax.random.key(_EVALUATION_SEED))
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """Results merge only if this agrees. Even the name `everything` is part of it."""
@@ -154,6 +190,18 @@ class Workload:
             )
 
         return hash_program(everything, self.family.data, self.key_shape) + self.data_digest
+
+    @functools.cached_property
+    def evaluation_fingerprint(self) -> str:
+        """Of the code that picks the batches behind scores, which `fingerprint` leaves out."""
+
+        def held_out_batches(data: Tree, key: jax.Array, rows: jax.Array) -> Tree:
+            sampled = [self.task.batch(data, key, split) for split in self.family.splits]
+            return sampled, {s: self.task.batch_of(data, rows, s) for s in self.exact_programs}
+
+        rows = [self.task.num_rows(split) for split in self.exact_programs]
+        arguments = self.family.data, self.key_shape, np.zeros(1, np.int32)
+        return f"{hash_program(held_out_batches, *arguments)} {rows}"
 
     @functools.cached_property
     def data_digest(self) -> str:

@@ -18,20 +18,24 @@ from metaopt.outer_train import user_code
 from metaopt.outer_train.checkpoints import Checkpoint, Checkpoints, steps_in
 from metaopt.outer_train.monitor import Compute
 from metaopt.outer_train.problem import Problem
+from metaopt.outer_train.program import Program
 from metaopt.outer_train.recipe import Recipe, differences
 from metaopt.outer_train.step import State
+from metaopt.tasks import describe
 
 
 class RunFolder:
     """Every process makes every call. Each writes its particles, and the main one all else."""
 
-    def __init__(self, path: Path, problem: Problem, mesh: Mesh, shapes: State) -> None:
+    def __init__(self, path: Path, problem: Problem, mesh: Mesh, program: Program) -> None:
         self.path, self._problem, recipe = path, problem, problem.recipe
         self._recipe_path = path / "recipe.toml"
         self._checkpoints = Checkpoints(
-            path / "checkpoints", mesh, shapes, recipe.pairs, recipe.keep_checkpoints
+            path / "checkpoints", mesh, program.shapes, recipe.pairs, recipe.keep_checkpoints
         )
         self._digests = {family.name: family.data_digest() for family in problem.families}
+        self._stream_digests = program.stream_digests
+        self.descriptions = [describe(family) for family in problem.families]
 
     def held(self) -> contextlib.AbstractContextManager[None]:
         """Keeps other runs out."""
@@ -71,13 +75,18 @@ class RunFolder:
     def _check_continues(self, checkpoint: Checkpoint) -> None:
         if checkpoint.step > self._problem.recipe.outer_steps:
             raise MetaoptError(f"{self.path} is at step {checkpoint.step}, past --outer-steps.")
-        for name, digest in self._digests.items():
-            if checkpoint.notes["data"].get(name) != digest:
+        self._check_data(checkpoint.notes["data"], self._digests)
+        if streams := checkpoint.notes.get("streams"):
+            self._check_data(streams, self._stream_digests(checkpoint.step))
+        if stored := checkpoint.notes.get("code"):
+            user_code.check_unchanged(user_code.Record(**stored), self._code, self.path)
+
+    def _check_data(self, stored: dict[str, str], today: dict[str, str]) -> None:
+        for name, digest in today.items():
+            if stored.get(name) != digest:
                 raise MetaoptError(
                     f"The data of {name} has changed since {self.path} began. Choose another --out."
                 )
-        if stored := checkpoint.notes.get("code"):
-            user_code.check_unchanged(user_code.Record(**stored), self._code, self.path)
 
     @contextlib.contextmanager
     def begin(self, step: int) -> Iterator[EventLog | None]:
@@ -94,7 +103,12 @@ class RunFolder:
             yield log
 
     def save(self, step: int, state: State, theta: Tree, compute: Compute) -> None:
-        notes = {"data": self._digests, "code": self._code._asdict(), "compute": compute._asdict()}
+        notes = {
+            "data": self._digests,
+            "streams": self._stream_digests(step),
+            "code": self._code._asdict(),
+            "compute": compute._asdict(),
+        }
         self._checkpoints.save(step, state, notes)
         with processes.failing_together():
             self.save_weights(theta, step=step, compute=compute._asdict())
@@ -108,6 +122,7 @@ class RunFolder:
             "seed": recipe.seed,
             "license": recipe.license,
             "data": self._digests,
+            "descriptions": self.descriptions,
             "hardware": hardware(),
             "versions": {
                 "metaopt": importlib.metadata.version("metaopt-jax"),

@@ -23,6 +23,7 @@ from metaopt.outer_train.program import Program
 from metaopt.outer_train.recipe import Recipe
 from metaopt.outer_train.step import State
 from metaopt.outer_train.validation import Validator
+from metaopt.tasks import description
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ def train(
     Args:
         recipe: A `Recipe`, or its TOML file. Default: the default recipe.
         out: The run's folder, for its weights, checkpoints and TensorBoard events.
-        progress: Whether to show progress on standard error.
+        progress: Whether to show a line on each task, and progress, on standard error.
         **overrides: Keys of `Recipe`. `optimizer`, `estimator` and each of `tasks` may be an
             object in place of a SPEC.
 
@@ -85,7 +86,9 @@ def train(
     recipe, mesh = problem.recipe, Mesh(problem.recipe.devices)
     program = Program(problem, mesh)
     program.check_memory()
-    folder = RunFolder(Path(out).expanduser(), problem, mesh, program.shapes)
+    folder = RunFolder(files.expand(out), problem, mesh, program)
+    if progress:
+        description.show(folder.descriptions)
     with contextlib.ExitStack() as stack:
         with processes.failing_together():
             validator = Validator(problem, folder) if recipe.validate_every else None

@@ -16,6 +16,7 @@ from metaopt._util.trees import Tree
 from metaopt.outer_train import step
 from metaopt.outer_train.problem import Problem
 from metaopt.outer_train.step import Metrics, State
+from metaopt.tasks.streams import StreamDigest
 
 _ACCELERATOR_STEPS_PER_DISPATCH = 10
 _COMPILER_THREADS = 2  # each can take a gigabyte
@@ -39,6 +40,7 @@ class Program:
         default = 1 if mesh.on_cpu else _ACCELERATOR_STEPS_PER_DISPATCH
         self._steps_per_dispatch = problem.recipe.steps_per_dispatch or default
         self._feeders = [Feeder(f, mesh, problem.estimator.window) for f in problem.families]
+        self._streams = [StreamDigest(family) for family in problem.families]
         self._first_arguments = problem.first_theta, np.int32(problem.recipe.seed)
         self._first_state = mesh.jit(
             functools.partial(step.first_state, problem, mesh),
@@ -97,6 +99,11 @@ class Program:
             state, measured = self._outer_step(state, data)
             metrics.append(measured)
         return state, metrics
+
+    def stream_digests(self, done: int) -> dict[str, str]:
+        """For each task, of the streamed data that `done` outer steps have read."""
+        parts = zip(self._problem.families, self._streams, self._feeders, strict=True)
+        return {f.name: stream.up_to(feeder.inner_steps_read(done)) for f, stream, feeder in parts}
 
     def _compile_in_parts(
         self, compile_soon: _CompileSoon

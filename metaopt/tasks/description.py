@@ -1,5 +1,10 @@
 """The line that says what a task was understood to be."""
 
+import contextlib
+import sys
+from collections.abc import Iterable
+
+from metaopt._util import processes
 from metaopt.tasks.base import TaskFamily
 from metaopt.tasks.checks import count_parameters
 
@@ -19,3 +24,10 @@ def describe(family: TaskFamily) -> str:
     """
     parts = family.summary(), f"{count_parameters(family):,} parameters"
     return f"{family.name}: {'; '.join(filter(None, parts))}"
+
+
+def show(descriptions: Iterable[str]) -> None:
+    """Prints each once, on the main process's standard error."""
+    if processes.is_main_process():
+        with contextlib.suppress(BrokenPipeError):  # the first line of progress deals with it
+            print(*dict.fromkeys(descriptions), sep="\n", file=sys.stderr, flush=True)

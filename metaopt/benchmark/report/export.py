@@ -38,7 +38,7 @@ def report(*folders: files.PathLike, out: files.PathLike | None = None) -> Resul
         >>> benchmark.report("a", out="merged").optimizers
         ['sgd:learning_rate=0.1']
     """
-    merged = stored.merge([files.expand(folder) for folder in folders])
+    merged = stored.merge(folders)
     folder = report_folder(folders, out)
     with files.exclusive(folder):
         write(merged, folder)
