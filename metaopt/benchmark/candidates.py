@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
 
 from metaopt._config import resolve
 from metaopt._util import files
 from metaopt._util.trees import Tree
-from metaopt.base import LearnedOptimizer, Optimizer, Scalar, as_optax
+from metaopt.base import LearnedOptimizer, Optimizer, Scalar
 from metaopt.baselines import registry, spaces
-from metaopt.baselines.wrappers import Wrapper
+from metaopt.baselines.scaled import Scaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Candidate:
         def build(theta: Tree, tuned: dict[str, Scalar], num_steps: Scalar) -> Optimizer:
             optimizer = architecture.opt_fn(theta)
             if tuned:
-                optimizer = _Scaled(optimizer, tuned["learning_rate"])
+                optimizer = Scaled(optimizer, tuned["learning_rate"])
             return registry.wrap(optimizer, wrapping or {})
 
         return Candidate(label, build, theta=jax.device_get(theta), is_learned=True)
@@ -53,15 +52,6 @@ class Candidate:
 
     def example(self, num_steps: int) -> Optimizer:
         return self.build(self.theta, self.middle(), num_steps)
-
-
-@dataclasses.dataclass
-class _Scaled(Wrapper):
-    factor: Scalar
-
-    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        inner = as_optax(self.optimizer, num_steps, self.layout)
-        return optax.chain(inner, optax.scale(self.factor))
 
 
 def from_source(source: files.PathLike | Optimizer | Candidate) -> Candidate:

@@ -1,14 +1,12 @@
 """One run of an optimizer over a fixed set of parameters: its state, and its jitted update."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import torch
 from torch import nn
 
@@ -16,8 +14,8 @@ from metaopt._cpu import route
 from metaopt._util import trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, OptState, Scalar, as_optax
-from metaopt.baselines.wrappers import Wrapper
+from metaopt.base import Optimizer, OptState
+from metaopt.baselines.scaled import Scaled
 from metaopt.layout import Layout
 from metaopt.torch import _modules, _tensors
 
@@ -44,15 +42,6 @@ class Inputs(NamedTuple):
     """Multiplies the step."""
     has_grad: np.ndarray | None
     """A flag for each parameter, or None if all have one. Traced, so any pattern is one compile."""
-
-
-@dataclasses.dataclass
-class _Scaled(Wrapper):
-    scale: Scalar = 1.0
-
-    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        inner = as_optax(self.optimizer, num_steps, self.layout)
-        return optax.chain(inner, optax.scale(self.scale))
 
 
 def placement(params: Params) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
@@ -82,7 +71,7 @@ class Run:
         layout = _modules.layout(model, params, declared)
 
         def init(params: Tree) -> tuple[OptState, Tree]:
-            state = _Scaled(optimizer).init(params, num_steps=num_steps, layout=layout)
+            state = Scaled(optimizer).init(params, num_steps=num_steps, layout=layout)
             return jax.tree.map(jnp.copy, state._replace(params=None)), trees.zeros(params)
 
         self._state, self._spare = self._commit(self._jit(init)(self._lend(params)))
@@ -90,7 +79,7 @@ class Run:
         self._step = self._jit(self._stepped, donate_argnums=(0, 1), keep_unused=True)
         self._next_point = self._jit(lambda state, inputs: self._update(state, inputs)[1])
         self._average = self._jit(
-            lambda state, params: _Scaled(optimizer).get_eval_params(state._replace(params=params))
+            lambda state, params: Scaled(optimizer).get_eval_params(state._replace(params=params))
         )
 
     @contextlib.contextmanager
@@ -130,7 +119,7 @@ class Run:
                 wanted.append(point)
             return inputs.grads[0] if grad is None else grad
 
-        new = _Scaled(self._optimizer, inputs.scale).update(
+        new = Scaled(self._optimizer, inputs.scale).update(
             state._replace(params=inputs.params),
             inputs.grads[0],
             loss=inputs.loss,
