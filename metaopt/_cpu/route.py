@@ -25,10 +25,6 @@ def is_cpu(platform: str) -> bool:
     return lookup("METAOPT_ROUTE", asked, {"auto": platform == "cpu", "accelerator": False})
 
 
-def on_cpu() -> bool:
-    return is_cpu(jax.default_backend())
-
-
 def compiled_for(platform: str, function: Callable[P, T]) -> Callable[P, T]:
     """`function`, told its platform, so that only that platform's route is traced."""
 
