@@ -41,8 +41,8 @@ def count(text: str) -> Counts:
         if header := re.match(r"(ENTRY )?%(\S+) \(.*\{$", line):
             current = computations["ENTRY" if header[1] else header[2]] = {}
         elif found := _INSTRUCTION.fullmatch(line):
-            name, kind, opcode, operands, attributes = found.groups("")
-            operands = re.findall(r"%([\w.-]+)", operands)
+            name, kind, opcode, arguments, attributes = found.groups("")
+            operands = re.findall(r"%([\w.-]+)", arguments)
             current[name] = Instruction(name, _nbytes(kind), opcode, operands, attributes)
     return _count("ENTRY", computations)
 
@@ -63,7 +63,7 @@ def _count(name: str, computations: dict[str, Computation]) -> Counts:
     for one in computation.values():
         if one.opcode == "while":
             turns = re.search(r'"known_trip_count":\{"n":"(\d+)"', one.attributes)
-            body = _count(*one.called("body"), computations)
+            body = _count(one.called("body")[0], computations)
             counts.update({key: n * int(turns[1] if turns else 1) for key, n in body.items()})
             counts["host_waits"] += turns is None
         elif one.opcode == "conditional":
@@ -71,13 +71,13 @@ def _count(name: str, computations: dict[str, Computation]) -> Counts:
             counts += min((_count(side, computations) for side in sides), key=lambda c: c["bytes"])
             counts["host_waits"] += 1
         elif one.opcode == "call":
-            counts += _count(*one.called("to_apply"), computations)
+            counts += _count(one.called("to_apply")[0], computations)
         elif one.opcode.endswith("-done") or one.opcode in _NO_KERNEL:
             continue
         elif collective := _COLLECTIVE.fullmatch(one.opcode):
             counts[collective[1]] += 1
         elif one.opcode == "async-start":
-            counts += _count(*one.called("calls"), computations)
+            counts += _count(one.called("calls")[0], computations)
         else:
             counts.update(kernels=1, bytes=kernel_bytes(one, computation, computations))
     return counts

@@ -13,18 +13,19 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from helpers import assert_close, random_tree
+from helpers import assert_close, random_theta, random_tree
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from test_every_optimizer import build
 
-from metaopt import Layout, MetaoptError, base, baselines
+from metaopt import Layout, MetaoptError, base, baselines, learned, pretrained
 from metaopt._util import trees
 from metaopt.layout import read
 
 KEY = jax.random.key(0)
 # The optimizers whose steps depend on what a tensor is, and not on how it is stored.
 READ_THE_LAYOUT = ["muon", "soap", "shampoo", "adamw", "decay_weights"]
+READ_THE_LAYOUT += ["pretrained", "mulo", "celo2"]
 
 
 def reading(layout, params):
@@ -253,8 +254,12 @@ def test_the_way_a_model_is_stored_changes_no_step(
         optimizer = baselines.WeightDecay(baselines.SGD(0.01), 0.1)
     elif name in baselines.names():
         optimizer = baselines.get(name, learning_rate=0.01, weight_decay=1.0)
+    elif name == "pretrained":
+        optimizer = pretrained(weight_decay=1.0)
     else:
-        optimizer = build(name)
+        options = {"mulo": {"width_aware": True, "step_mult": 0.1}, "celo2": {"weight_decay": 1.0}}
+        architecture = learned.get(name.replace("mulo", "adafac_mlp"), **options[name])
+        optimizer = architecture.opt_fn(random_theta(architecture))
     # Sides that differ by at most 1, or a covariance's null space would have an arbitrary basis.
     d = heads * head_size
     block = {"query": (d, d), "out": (d, d), "up": (d, d + 1), "g": (d,)}

@@ -271,3 +271,18 @@ def test_the_shipped_optimizer_imports_only_what_it_needs():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     unwanted = {"haiku", "msgpack", "pydantic", "orbax", "metaopt.baselines", "metaopt.tasks"}
     assert "metaopt.learned.eigen.rule" in loaded and not loaded & unwanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["eigen", "mlp", "adafac_mlp", "nn_adam", "velo", "celo2"])
+def test_zero_options_zero_weights_and_a_run_of_one_step_stay_finite(name):
+    small = {"lstm_size": 1, "mlps": 1} if name == "velo" else {}
+    usual = metaopt.base.settings(learned.get(name))
+    edges = {key: 0.0 for key, value in usual.items() if isinstance(value, float)}
+    edges |= {key: 1 for key, value in usual.items() if type(value) is int}
+    shapes = {"b": (3,), "w": (3, 2)}
+    params, grads = trees.zeros(random_tree(shapes)), random_tree(shapes, 1, steps=(4,))
+    for options in (small, edges):
+        architecture = learned.get(name, **options)
+        path = trajectory(architecture.opt_fn(random_theta(architecture)), params, grads, 1)
+        assert all(np.isfinite(leaf).all() for leaf in path.values())

@@ -47,11 +47,7 @@ def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps
         paths = math.prod(len(bias) for _, bias in layers[:-1])
         if paths > _MOST_FUSED_PATHS or len(_shape(entries)) < 2:
             return _in_blocks(_by_products, scaled, entries, features, head, _BLOCK)
-        # Each keeps its axis of length 1: XLA would store a channel that is reshaped.
-        channels = [group[i : i + 1] for group in features(entries) for i in range(len(group))]
-        outputs, hidden = _by_sums(scaled, channels)
-        step = jax.lax.optimization_barrier(head(outputs, entries))  # or each reader compiles it
-        return step.reshape(_shape(entries)), hidden
+        return _in_one_kernel(scaled, entries, features, head)
 
     def shortcut() -> Result:
         if Blocks(_shape(entries), _CPU_PRODUCT_BLOCK).is_whole:
@@ -60,7 +56,7 @@ def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps
         scaled = _divide_inputs(layers, eps + mean_squares(entries, features))
         if _is_narrow(layers):
             outputs, hidden = _by_sums(scaled, _apart(features(entries)))
-            return head(outputs, entries), hidden
+            return head(outputs, entries), _means(hidden)
         network = _by_products_of_each_shape
         return _in_blocks(network, scaled, entries, features, head, _CPU_PRODUCT_BLOCK)
 
@@ -112,14 +108,28 @@ def _by_shape(channels: Channels) -> list[list[int]]:
     return [groups[shape] for shape in sorted(groups, key=math.prod)]
 
 
-def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
-    """From channels that come one by one. Small ones are summed before they are broadcast."""
+def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, Channels]:
+    """The last two layers, from single channels. Small ones are summed before they broadcast."""
     terms = [(index, channels[index]) for group in _by_shape(channels) for index in group]
     for w, b in layers:
         hidden = [x for _, x in terms]
         outputs = [sum((w[i, unit] * x for i, x in terms), b[unit]) for unit in range(len(b))]
         terms = list(enumerate(map(jax.nn.relu, outputs)))
-    return outputs, jnp.stack([x.mean() for x in hidden])
+    return outputs, hidden
+
+
+def _means(channels: Channels) -> jax.Array:
+    return jnp.stack([x.mean() for x in channels])
+
+
+def _in_one_kernel(layers: Layers, entries: Tree, features: Features, head: Head) -> Result:
+    # Without the barriers, XLA's GPU compiler may stall as it tries to fuse the neighbours too.
+    layers, entries = jax.lax.optimization_barrier((layers, entries))
+    # Each keeps its axis of length 1: XLA would store a channel that is reshaped.
+    channels = [group[i : i + 1] for group in features(entries) for i in range(len(group))]
+    outputs, hidden = _by_sums(layers, channels)
+    step = jax.lax.optimization_barrier(head(outputs, entries))
+    return step.reshape(_shape(entries)), _means(jax.lax.optimization_barrier(hidden))
 
 
 def _by_products(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
@@ -178,7 +188,8 @@ def _by_products_of_each_shape(
         return jax.nn.relu(sum(terms, bias.reshape(-1, *[1] * len(shape))))
 
     if _is_narrow(layers):
-        return _by_sums(layers[1:], list(first_layer()))
+        outputs, hidden = _by_sums(layers[1:], list(first_layer()))
+        return outputs, _means(hidden)
     if len(terms) == 1:
         x = jax.nn.relu(terms[0].reshape(len(bias), -1) + bias[:, None])
     else:  # fused with the reshape, the broadcasts would need a division for each entry

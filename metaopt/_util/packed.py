@@ -28,7 +28,7 @@ class Packed:
 
 def describe(tree: Tree) -> dict[str, str]:
     """Each leaf's dtype and shape by path, as in `{"w": "float32[3, 4]"}`, packed or not."""
-    found = {}
+    found: dict[str, str] = {}
     for path, leaf in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Packed)):
         name = trees.path_name(path)
         if isinstance(leaf, Packed):

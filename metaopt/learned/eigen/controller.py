@@ -129,12 +129,12 @@ def control(
     constants = _Constants(*np.array(_Constants(), np.float32) * jnp.exp(2 * theta["constants"]))
     scales, last = _scales(memory, sizes, shapes, constants, time), Feedback(*memory.feedback)
     alphas = constants.power_alpha, constants.radial_alpha
-    stacked_averages = Averages(*memory.averages).updated(sizes, last, entries, time.count, *alphas)
+    stacked_averages = Averages(*memory.averages).updated(sizes, last, entries, time.step, *alphas)
     averages = Averages(*stacked_averages)
     signals = measure(shapes, time, scales, averages, last)
     inputs = jnp.stack([jnp.broadcast_to(jnp.float32(row), len(entries)) for row in signals])
 
-    warmup = -jnp.expm1(-time.count / constants.warmup_steps)
+    warmup = -jnp.expm1(-time.step / constants.warmup_steps)
     schedule = (1 - time.progress) ** constants.decay_power * warmup
     base_rate = _BASE_RATE * step_size * scales.activity * schedule * jax.lax.rsqrt(time.horizon)
     rate = base_rate * jnp.exp(theta["rate"] @ inputs + _COHERENCE_GAIN * signals.coherence)
@@ -175,7 +175,7 @@ def _scales(
     return Scales(
         floor=floor,
         size=size,
-        first_size=jnp.where(time.count == 1, size, memory.first_size),
+        first_size=jnp.where(time.step == 1, size, memory.first_size),
         sensitivity=sensitivity,
         peak_sensitivity=jnp.maximum(_PEAK_DECAY * memory.peak_sensitivity, sensitivity),
         activity=power / (power + TINY),
@@ -184,8 +184,8 @@ def _scales(
 
 def _shape(outputs: jax.Array, time: Time) -> jax.Array:
     """A stacked `Shaping`, from outputs between -1 and 1."""
-    start, reach = np.array(Shaping(**_SHAPING), np.float32).T[:, :, None]
+    start, reach = np.array([_SHAPING[name] for name in Shaping._fields], np.float32).T[..., None]
     names = np.array(Shaping._fields)[:, None]
-    least = np.float32(np.isin(names, _PLAIN_MEANS_AT_FIRST)) / time.count
+    least = np.float32(np.isin(names, _PLAIN_MEANS_AT_FIRST)) / time.step
     in_logs = jnp.maximum(jnp.minimum(start * jnp.exp(reach * outputs), _MOST_ALPHA), least)
     return jnp.where(np.isin(names, _IN_LOGS), in_logs, start + reach * outputs)

@@ -105,7 +105,7 @@ class Eigen(Architecture):
             self._step_tensor, inputs.params, inputs.grads, state.statistics, state.idle, rows
         )
         memory = memory._replace(feedback=jnp.float32(buckets.join_rows(feedback)).T)
-        return steps, EigenState(self._refresh(buckets, statistics, time.count), memory, idle)
+        return steps, EigenState(self._refresh(buckets, statistics, time.step), memory, idle)
 
     def _step_tensor(
         self,
@@ -147,15 +147,15 @@ class Eigen(Architecture):
     def _orthogonalize(self, matrix: jax.Array) -> jax.Array:
         return orthogonalize_whitened(matrix, self.ns_steps) if matrix.shape[1] > 1 else matrix
 
-    def _refresh(self, buckets: Buckets, statistics: Bucketed, count: jax.Array) -> Bucketed:
+    def _refresh(self, buckets: Buckets, statistics: Bucketed, step: jax.Array) -> Bucketed:
         """New bases, when they are due."""
 
         def refresh(old: Bucketed) -> Bucketed:
             new = buckets.map(Statistics.refreshed, old)
-            needs_repair = count % (_REFRESHES_PER_REPAIR * self.refresh_every) == 0
+            needs_repair = step % (_REFRESHES_PER_REPAIR * self.refresh_every) == 0
             return only_when(needs_repair, lambda s: buckets.map(Statistics.repaired, s), new)
 
-        is_due = (count <= _EARLY_REFRESHES) | (count % self.refresh_every == 0)
+        is_due = (step <= _EARLY_REFRESHES) | (step % self.refresh_every == 0)
         return only_when(is_due, refresh, statistics)
 
 
@@ -176,7 +176,7 @@ def _observe(old: Statistics, g: jax.Array, shaping: Shaping) -> Statistics:
 
 def _powers(log_left: jax.Array, p: ArrayLike, log_right: jax.Array, q: ArrayLike) -> jax.Array:
     """left^-p right^-q."""
-    return jnp.exp(-p * log_left) * jnp.exp(-q * log_right)
+    return jnp.exp(-(p * log_left)) * jnp.exp(-(q * log_right))
 
 
 def _feedback(

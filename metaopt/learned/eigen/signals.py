@@ -101,7 +101,7 @@ class Averages(NamedTuple):
         sizes: Sizes,
         last: Feedback,
         entries: np.ndarray,
-        count: jax.Array,
+        step: jax.Array,
         power_alpha: ArrayLike,
         radial_alpha: ArrayLike,
     ) -> jax.Array:
@@ -128,13 +128,13 @@ class Averages(NamedTuple):
             radial=radial_alpha,
             radial_power=_RADIAL_POWER_ALPHA,
         )
-        alpha = jnp.clip(jnp.array(alphas), 1 / count, 1)[:, None]  # plain means at first
+        alpha = jnp.clip(jnp.array(alphas), 1 / step, 1)[:, None]  # plain means at first
         return (1 - alpha) * jnp.array(self) + alpha * jnp.array(latest)
 
     @property
     def radial_pull(self) -> jax.Array:
         """Where the loss ignores the weights' scale, this stays at 0."""
-        return self.radial * jax.lax.rsqrt(self.radial_power + _RADIAL_POWER_FLOOR)
+        return jnp.asarray(self.radial) * jax.lax.rsqrt(self.radial_power + _RADIAL_POWER_FLOOR)
 
 
 class Scales(NamedTuple):
@@ -156,8 +156,8 @@ class Scales(NamedTuple):
 
 
 class Time(NamedTuple):
-    count: jax.Array
-    """The number of this step, from 1."""
+    step: jax.Array
+    """From 1."""
     progress: jax.Array
     """From 0 to just under 1."""
     horizon: jax.Array
@@ -200,7 +200,7 @@ def measure(
         model_sensitivity=model_sensitivity,
         relative_sensitivity=is_matrix * jnp.tanh((log_sensitivity - typical_log_sensitivity) / 4),
         distance_from_middle=(2 * time.progress - 1) ** 2 - 1 / 3,
-        youth=_YOUTH_STEPS / (time.count + _YOUTH_STEPS),
+        youth=_YOUTH_STEPS / (time.step + _YOUTH_STEPS),
         width=is_matrix * np.tanh(np.log(shapes.min(0) / _TYPICAL_WIDTH) / 2),
         depth=np.tanh(np.log((is_matrix.sum() + 1) / _TYPICAL_DEPTH)),
     )

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from metaopt._util.limits import NonNegative
@@ -33,7 +34,9 @@ class MLP(PerTensor):
 
     def init(self, key: jax.Array) -> Tree:
         sizes = [*[self.hidden_size] * self.hidden_layers, 2]
-        return self._mlp.init(key, (np.float32(0),) * 2 + (_DECAYS,), sizes, features.TIMESCALES)
+        zero = jnp.float32(0)
+        example = zero, zero, self.start_tensor(None, zero, None)
+        return self._mlp.init(key, example, sizes, features.time_features(0))
 
     def start_tensor(self, theta: Tree, param: jax.Array, kind: Hashable) -> jax.Array:
         return features.zeros(len(_DECAYS), param)
