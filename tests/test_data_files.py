@@ -12,7 +12,7 @@ import pytest
 from metaopt import MetaoptError, tasks
 from metaopt._config import resolve
 from metaopt.tasks import datasets
-from metaopt.tasks.from_files import reading, targets
+from metaopt.tasks.from_files import reading, scaling
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(400, 3)).astype("float32")
@@ -258,7 +258,7 @@ def test_files_keep_the_digests_of_release_1():
 def test_standardising_in_blocks_changes_no_bit():
     x = np.random.default_rng(0).random((1200, 7001), "float32")
     expected = datasets.standardize(x.astype(float))
-    assert (targets.standardize(x, slice(None), padded_above=0) == expected).all()
+    assert (scaling.standardize(x, slice(None), padded_above=0) == expected).all()
 
 
 def test_an_npz_may_bring_its_splits():

@@ -11,8 +11,9 @@ import numpy as np
 from metaopt._util.errors import MetaoptError
 from metaopt.tasks import checks, datasets
 from metaopt.tasks.base import SPLITS
-from metaopt.tasks.from_files import targets
+from metaopt.tasks.from_files import mlp, targets
 from metaopt.tasks.from_files.options import Options
+from metaopt.tasks.from_files.scaling import standardize
 from metaopt.tasks.supervised import Supervised
 
 # The usual names, best first. A split's name goes before or after, as in `x_test`.
@@ -21,7 +22,7 @@ _NAMES = {
     "y": ("y", "labels", "label", "targets", "target", "arr1"),
 }
 _SPLIT_NAMES = {"train": ("", "train"), "valid": ("valid", "val", "validation"), "test": ("test",)}
-_MOST_BYTES = 4 * targets.MOST_NUMBERS
+_MOST_BYTES = 4 * mlp.MOST_NUMBERS
 
 
 def task(path: Path, options: Options) -> Supervised:
@@ -42,13 +43,11 @@ def task(path: Path, options: Options) -> Supervised:
     target = target or targets.read(y, options.kind, f"{y_name} in {path}")
     # Stored digests of a file without splits cover arrays that were standardised as a whole.
     known = slice(None) if len(keys) == 1 else rows["train"]
-    x = targets.standardize(x, known, padded_above=1e-5)
+    x = standardize(x, known, padded_above=1e-5)
     if not target.classes:
-        target = target._replace(
-            values=targets.standardize(target.values, known, padded_above=1e-3)
-        )
+        target = target._replace(values=standardize(target.values, known, padded_above=1e-3))
     names = ", ".join(key for key, _ in keys.values())
-    return targets.mlp_task(path, x, target, rows, f"{x.shape[1]:,} features in {names}", y_name)
+    return mlp.task(path, x, target, rows, f"{x.shape[1]:,} features in {names}", y_name)
 
 
 def _numbered_classes(y: np.ndarray) -> targets.Target | None:
@@ -96,7 +95,7 @@ def _read(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, np.ndarray]
             if (size := sum(_bytes_needed(stored.zip, key) for key in used)) > _MOST_BYTES:
                 raise MetaoptError(
                     f"The arrays in {path} would take {size:,} bytes; an .npz may take "
-                    f"{_MOST_BYTES:,}. {targets.TOO_LARGE}"
+                    f"{_MOST_BYTES:,}. {mlp.TOO_LARGE}"
                 )
             return keys, {key: stored[key] for key in used}
     except MetaoptError:

@@ -1,4 +1,4 @@
-"""Reads a table with pandas, and refuses a file that can be read in more than one way."""
+"""Reads a table with pandas, up to a limit of size."""
 
 import contextlib
 import csv
@@ -14,8 +14,9 @@ import pyarrow
 import pyarrow.parquet
 
 from metaopt._util.errors import MetaoptError
+from metaopt.tasks.from_files import ambiguity
+from metaopt.tasks.from_files.mlp import TOO_LARGE
 from metaopt.tasks.from_files.options import Options
-from metaopt.tasks.from_files.targets import TOO_LARGE
 
 UNNAMED = "Unnamed: "
 """How pandas' name for a column without one starts."""
@@ -25,10 +26,6 @@ _MOST_CELLS = 100_000_000
 _MOST_COLUMNS = 50_000
 _CELLS_AT_ONCE = 500_000
 _FIRST_ROWS = 200
-_LAYOUT_HINT = (
-    "If a title or notes are above the header, add the option skip=N for those N lines. "
-    "To name the separator, add sep=comma, sep=semicolon or sep=tab."
-)
 
 _Pieces = Generator[pd.DataFrame, None, None]
 
@@ -60,7 +57,7 @@ def read(path: Path, form: str, options: Options) -> pd.DataFrame:
             str(error).strip().removeprefix("Error tokenizing data. C error: ").partition(". ")[0]
         )
         raise MetaoptError(
-            f"The rows of {path} do not fit its header ({cause}). {_LAYOUT_HINT}"
+            f"The rows of {path} do not fit its header ({cause}). {ambiguity.LAYOUT_HINT}"
         ) from error
     except (ValueError, TypeError, OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
         raise MetaoptError(f"Cannot read {path} as {form}: {str(error).rstrip('.')}.") from error
@@ -140,9 +137,9 @@ def _csv(path: Path, file: IO[bytes], form: str, options: Options) -> _Pieces:
         raise pd.errors.ParserError("most have fewer cells")
     first_rows = first_rows.fillna("")
     if options.header is not False:
-        _check_header(path, header, first_rows.iloc[1:], options)
+        ambiguity.check_header(path, header, first_rows.iloc[1:], options)
     if options.decimal is None:
-        _check_points(path, first_rows.iloc[1:], header)
+        ambiguity.check_points(path, first_rows.iloc[1:], header)
     as_text = [*options.categorical, *(options.target if options.kind == "classes" else ())]
     with read_csv(
         file,
@@ -165,43 +162,3 @@ def _joined(path: Path, file: IO[bytes], pieces: _Pieces) -> pd.DataFrame:
             cells += piece.size
             _check_size(path, cells * size / max(file.tell(), 1), _MOST_CELLS, "cells")
     return pd.concat(read) if read else pd.DataFrame()
-
-
-def _check_header(path: Path, names: pd.Series, rows: pd.DataFrame, options: Options) -> None:
-    if len(names) < 2:
-        raise MetaoptError(
-            f"{path} has one column, {names.iloc[0][:60]!r}, and a task needs features and a "
-            f"target. {_LAYOUT_HINT}"
-        )
-    # Only the first column may lack a name: that is how pandas and R write their row names.
-    if any(lacks_name := (names == "") & (rows != "").any() & (names.index > 0)):
-        raise MetaoptError(
-            f"The header of {path} has no name for column {lacks_name.argmax() + 1}. {_LAYOUT_HINT}"
-        )
-    is_numbering = list(names[:2]) == ["0", "1"] and names.is_unique  # pandas' default names
-    are_numbers = names.str.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
-    is_named = options.header or (options.target and names.isin(options.target).any())
-    if not is_named and are_numbers.mean() >= 0.4 and not is_numbering:
-        raise MetaoptError(
-            f"The first row of {path} has numbers, such as {names[are_numbers].iloc[0]}, where "
-            "names are expected. Add the option header=false if it is data, header=true if it "
-            "names the columns, or skip=N if the header is N lines further down."
-        )
-    for name in set(names[names.duplicated()]) - {""}:
-        if name in (*(options.target or names.iloc[-1:]), *options.drop, *options.categorical):
-            raise MetaoptError(
-                f"{path} has several columns named {name!r}, so it is unclear which is meant. "
-                "Rename one, or add header=false,skip=1 to refer to columns by number."
-            )
-
-
-def _check_points(path: Path, rows: pd.DataFrame, names: pd.Series) -> None:
-    """`987` beside `1.234`, and never `1.23` or `0.123`: the point may mark thousands."""
-    for name, cells in zip(names, rows.to_numpy().T, strict=True):
-        cells = pd.Series(cells[(cells != "") & (cells != "0")], dtype=object)
-        has_point = cells.str.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}").to_numpy(bool)
-        if 0 < has_point.sum() < len(cells) and cells[~has_point].str.fullmatch(r"-?\d{1,3}").all():
-            raise MetaoptError(
-                f"In {path}, {cells[has_point].iloc[0]} in the column {name!r} can be read in two "
-                "ways. Add the option decimal=point, or decimal=comma,thousands=point."
-            )

@@ -8,8 +8,9 @@ import pandas as pd
 
 from metaopt._util.errors import MetaoptError, unknown
 from metaopt.tasks import datasets
-from metaopt.tasks.from_files import columns, reading, targets
+from metaopt.tasks.from_files import cells, features, mlp, reading, targets
 from metaopt.tasks.from_files.options import Options
+from metaopt.tasks.from_files.scaling import standardize
 from metaopt.tasks.supervised import Supervised
 
 _MOST_NAMES_SHOWN = 6
@@ -34,13 +35,13 @@ def task(path: Path, form: str, options: Options) -> Supervised:
     target = targets.read(values, options.kind, f"The target {target_name} of {path}")
     rows = datasets.split_rows(len(y))
     if not target.classes:
-        target = target._replace(values=targets.standardize(target.values, rows["train"]))
+        target = target._replace(values=standardize(target.values, rows["train"]))
     if unlabelled := len(table) - len(y):
         target_name += f" (empty in {unlabelled:,} rows, which are left out)"
         table = table.loc[y.index]
     x, inputs = _features(path, table.drop(columns=names), rows["train"], options)
     del table
-    return targets.mlp_task(path, x, target, rows, inputs, target_name)
+    return mlp.task(path, x, target, rows, inputs, target_name)
 
 
 def _where(path: Path, name: object) -> str:
@@ -50,8 +51,8 @@ def _where(path: Path, name: object) -> str:
 def _target_values(path: Path, column: pd.Series, options: Options) -> pd.Series:
     is_classes = options.kind == "classes" or column.name in options.categorical
     if is_classes and column.dtype.kind not in "biuf":
-        return columns.as_text(column, _where(path, column.name))
-    return columns.read(column, options, _where(path, column.name))[1]
+        return cells.as_text(column, _where(path, column.name))
+    return cells.read(column, options, _where(path, column.name))[1]
 
 
 def _features(
@@ -59,19 +60,19 @@ def _features(
 ) -> tuple[np.ndarray, str]:
     """The inputs, and a description of them."""
     read = {
-        name: columns.feature(table[name], train, options, _where(path, name)) for name in table
+        name: features.of_column(table[name], train, options, _where(path, name)) for name in table
     }
     used = [column for column in read.values() if column.width]
     left_out = _listed([f"{name} ({c.kind})" for name, c in read.items() if not c.width])
     if not used:
         raise MetaoptError(f"{path} has no column that can serve as a feature: {left_out}.")
     ends = np.cumsum([column.width for column in used])
-    if len(table) * ends[-1] > targets.MOST_NUMBERS:
+    if len(table) * ends[-1] > mlp.MOST_NUMBERS:
         widest = max(read, key=lambda name: read[name].width)
         raise MetaoptError(
             f"{path} gives {len(table):,} rows of {ends[-1]:,} features, more than "
-            f"{targets.MOST_NUMBERS:,} numbers. drop={widest} would save {read[widest].width} "
-            f"features. {targets.TOO_LARGE}"
+            f"{mlp.MOST_NUMBERS:,} numbers. drop={widest} would save {read[widest].width} "
+            f"features. {mlp.TOO_LARGE}"
         )
     x = np.empty((len(table), ends[-1]), np.float32, order="F")
     for column, end in zip(used, ends, strict=True):

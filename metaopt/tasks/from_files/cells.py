@@ -1,19 +1,14 @@
-"""What a table's column holds, and the features that it becomes."""
+"""Whether a column's cells are numbers, dates or text, and their values."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from metaopt._util.errors import MetaoptError
-from metaopt.tasks.from_files import targets
 from metaopt.tasks.from_files.options import Options
-from metaopt.tasks.from_files.reading import UNNAMED
 
-_MOST_CATEGORIES = 100
 _MINUS = "\u2212"
-_IDENTIFIER = re.compile(rf"(?i:(.*[\W_])?id|index)|.*[a-z]I[dD]|{UNNAMED}.*")
 # What people write for a date or a number. These read nothing: they tell text that pandas could
 # not read from categories.
 _LIKE_DATE = (
@@ -22,50 +17,6 @@ _LIKE_DATE = (
 _LIKE_NUMBER = (
     rf"[-+{_MINUS}(]?[$€£¥]? ?-?[.,]?\d[\d.,' ]*([eE][-+]?\d+)?[-)]?( ?[%$€£¥]| [^\d ]{{1,4}})?"
 )
-
-
-class Column(NamedTuple):
-    kind: str
-    """`numeric`, `date` or `categorical`; or why it is left out."""
-    values: np.ndarray
-    """Numbers, NaN where empty; or each row's category from 0, and -1 for a rare one."""
-    width: int = 0
-    """The features that it becomes."""
-
-    def write(self, out: np.ndarray, train: np.ndarray) -> None:
-        """Fills `out`: one-hot for categories; else standardised, with a flag for empty cells."""
-        if self.kind == "categorical":
-            out[:] = self.values[:, None] == np.arange(self.width)
-            return
-        is_empty = np.isnan(self.values)
-        standard = targets.standardize(self.values[:, None], train[~is_empty[train]])
-        out[:, 0] = np.where(is_empty, 0, standard[:, 0])
-        out[:, 1:] = is_empty[:, None]
-
-
-def feature(column: pd.Series, train: np.ndarray, options: Options, where: str) -> Column:
-    """Categories, and whether the column is of any use, follow from the rows `train` alone."""
-    is_forced = column.name in options.categorical
-    if not is_forced and _IDENTIFIER.fullmatch(str(column.name)) and _is_distinct(column):
-        return Column("identifier", np.empty(0))
-    kind, values = ("text", as_text(column, where)) if is_forced else read(column, options, where)
-    known = values.iloc[train]
-    if known.nunique(dropna=False) < 2:
-        return Column("constant", np.empty(0))
-    if kind != "text":
-        return Column(kind, values.to_numpy(), 1 + int(known.isna().any()))
-    if not is_forced and known.nunique() > max(known.count() / 2, 20):
-        return Column("free text", np.empty(0))
-    counts = (
-        known.fillna("").value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    )
-    common = counts.index[:_MOST_CATEGORIES]
-    return Column("categorical", common.get_indexer(values.fillna("")), len(common))
-
-
-def _is_distinct(column: pd.Series) -> bool:
-    is_measured = column.dtype.kind == "f" and (column % 1 > 0).any()
-    return not is_measured and column.astype(str).is_unique
 
 
 def read(column: pd.Series, options: Options, where: str) -> tuple[str, pd.Series]:
