@@ -86,6 +86,9 @@ SPREADSHEET = HOUSES.to_csv(index=False, sep=";", decimal=",", lineterminator="\
             "t.csv:target=007,drop=(1.10,x)",
             HOUSES.assign(x=X[:200, 0], z=X[:200, 1]).rename(columns={"price": "007", "z": "1.10"}),
         ),
+        ("t.csv:target=(price,price)", CSV),
+        ("t.parquet", HOUSES.set_index(["area", "town"]).to_parquet()),
+        ("t.parquet", HOUSES.set_axis(HOUSES.index[::-1] ** 2).to_parquet()),
         ("t.csv.gz", gzip.compress(CSV.encode())),
         ("t.tsv", CSV.replace(",", "\t")),
         ("t.txt:format=tsv,encoding=utf-16", CSV.replace(",", "\t").encode("utf-16")),
@@ -154,7 +157,10 @@ def with_cell(column, value):
         ("a.npz", {"x": X, "y": X[:5]}, "differ in length"),
         ("a.npz", {"x": X, "y": X, "x_test": X[:, :2], "y_test": X}, "splits' rows differ"),
         ("a.npz", {"x": X[:20], "y": X[:20]}, "fewer than a batch"),
-        ("a.npz", {"x": X, "y": np.array([{}] * 400)}, "allow_pickle"),
+        ("a.npz", {"x": X, "y": np.array([{}] * 400)}, "y holds Python objects.*astype"),
+        ("a.png", b"\x89PNG", "is not a table"),
+        ("t.csv:footer=250", CSV, "no rows"),
+        ("t.csv", "1,,3\n" + "1,2,3\n" * 99, "header=false"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )
@@ -268,6 +274,11 @@ def test_an_npz_may_bring_its_splits():
     assert (data["test"]["y"] == LABELS[300:]).all() and data["test"]["x"].min() > 4
     np.testing.assert_allclose(data["train"]["x"].mean(0), 0, atol=1e-6)
     assert load("a.npz", {"X": X, "Y": X, "x_val": X, "y_val": X}).splits == ("train", "valid")
+
+
+def test_the_description_names_arrays_that_are_not_used():
+    task = load("a.npz", {"x": X, "y": LABELS, "x_test": X, "y_tst": LABELS})
+    assert "3 features in x, without x_test, y_tst; target y" in tasks.describe(task)
 
 
 def test_a_large_npz_is_refused_from_its_headers():

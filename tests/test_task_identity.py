@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import os
+import subprocess
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +25,7 @@ BENCHMARK |= {"devices": 1, "eval_batches": 2}
 TRAIN = {"optimizer": "learnable_sgd", "pairs": 1, "window": 2, "devices": 1}
 LINE = (
     "task: streamed in chunks of 8 train, 3 valid rows; each has float32[]; your own model, "
-    "batches of 2; 1 parameters"
+    "batches of 2; 1 parameter"
 )
 
 
@@ -71,6 +74,19 @@ def test_the_cache_notices_how_held_out_rows_are_picked():
 
     assert fingerprint() == fingerprint()
     assert len({fingerprint(), fingerprint(rows=2), fingerprint(factor=2.0)}) == 3
+
+
+@pytest.mark.slow
+def test_the_cache_notices_an_array_that_jax_keeps_out_of_the_program():
+    code = """
+import numpy as np
+from metaopt.benchmark.workload import hash_program
+arrays = [np.arange(1000.0), np.arange(1000.0), np.arange(1000.0)[::-1]]
+first, same, other = (hash_program(lambda x: x * array, 1.0) for array in arrays)
+assert first == same != other
+"""
+    environment = os.environ | {"JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS": "1"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 
 
 @pytest.mark.slow

@@ -49,7 +49,11 @@ def seed_key(base_seed: int | jax.Array, seed: jax.Array, purpose: int) -> jax.A
 def hash_program(function: Callable[..., Tree], *arguments: Tree) -> str:
     """A hash of the program itself, so it notices an edit to any code or constant behind it."""
     with jax.default_matmul_precision("highest"):
-        text = jax.jit(function).lower(*arguments).as_text()
+        lowered = jax.jit(function).lower(*arguments)
+    text = lowered.as_text()
+    # With `jax_use_simplified_jaxpr_constants`, arrays that the code closes over are not in it.
+    if constants := getattr(lowered._lowering, "const_args", None):
+        text += trees.digest(list(map(np.asarray, trees.unwrap_keys(constants))))
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -22,7 +22,8 @@ def describe(family: TaskFamily) -> str:
         >>> print(tasks.describe(tasks.get("rosenbrock")))
         rosenbrock: the rosenbrock function, at a noisy point; 8 parameters
     """
-    parts = family.summary(), f"{count_parameters(family):,} parameters"
+    count = count_parameters(family)
+    parts = family.summary(), f"{count:,} parameter{'s' * (count != 1)}"
     return f"{family.name}: {'; '.join(filter(None, parts))}"
 
 

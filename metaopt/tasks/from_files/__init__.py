@@ -20,8 +20,9 @@ _NOT_READ = {
         "dat data json psv ssv"
     ),
     "is not a table, an .npz or text. Load it in Python, and use metaopt.tasks.from_arrays": (
-        "arff arrow bz2 db feather gz h5 hdf5 ipynb libsvm mat pickle pkl pt pth safetensors "
-        "sqlite svm tar xz zip zst"
+        "7z arff arrow avro bin bz2 db docx dta feather flac gif gz h5 hdf5 ipynb jpeg jpg libsvm "
+        "mat mp3 nc orc pdf pickle pkl png pt pth rds safetensors sav sqlite svm tar tfrecord tgz "
+        "tif tiff wav xz zip zst"
     ),
 }
 

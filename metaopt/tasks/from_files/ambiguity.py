@@ -22,7 +22,8 @@ def check_header(path: Path, names: pd.Series, rows: pd.DataFrame, options: Opti
     # Only the first column may lack a name: that is how pandas and R write their row names.
     if any(lacks_name := (names == "") & (rows != "").any() & (names.index > 0)):
         raise MetaoptError(
-            f"The header of {path} has no name for column {lacks_name.argmax() + 1}. {LAYOUT_HINT}"
+            f"The header of {path} has no name for column {lacks_name.argmax() + 1}. {LAYOUT_HINT} "
+            "If there is no header, add header=false."
         )
     is_numbering = list(names[:2]) == ["0", "1"] and names.is_unique  # pandas' default names
     are_numbers = names.str.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")

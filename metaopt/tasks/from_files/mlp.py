@@ -14,6 +14,7 @@ from metaopt.tasks.supervised import Supervised
 MOST_NUMBERS = 200_000_000
 """Of a data set that is held in memory: 800 MB as float32."""
 TOO_LARGE = "Use part of it, or stream it with metaopt.tasks.from_arrays."
+_MOST_NAMES_SHOWN = 6
 
 
 def task(
@@ -32,3 +33,8 @@ def task(
     dataset = Dataset(path.name, lambda: splits, x.shape[1:], outputs, about=about)
     loss: Any = losses.cross_entropy if y.classes else losses.squared_error
     return Supervised(dataset, partial(models.mlp, hidden=(64, 64)), loss, splits=tuple(splits))
+
+
+def listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

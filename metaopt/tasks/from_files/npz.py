@@ -26,7 +26,7 @@ _MOST_BYTES = 4 * mlp.MOST_NUMBERS
 
 
 def task(path: Path, options: Options) -> Supervised:
-    keys, arrays = _read(path)
+    keys, arrays, unused = _read(path)
     for split, (x_key, y_key) in keys.items():
         x, y = arrays[x_key], arrays[y_key]
         checks.count_rows({x_key: x, y_key: y})
@@ -47,7 +47,9 @@ def task(path: Path, options: Options) -> Supervised:
     if not target.classes:
         target = target._replace(values=standardize(target.values, known, padded_above=1e-3))
     names = ", ".join(key for key, _ in keys.values())
-    return mlp.task(path, x, target, rows, f"{x.shape[1]:,} features in {names}", y_name)
+    inputs = f"{x.shape[1]:,} features in {names}"
+    inputs += f", without {mlp.listed(unused)}" if unused else ""
+    return mlp.task(path, x, target, rows, inputs, y_name)
 
 
 def _numbered_classes(y: np.ndarray) -> targets.Target | None:
@@ -83,8 +85,8 @@ def _rows_of_splits(counts: dict[str, int]) -> dict[str, np.ndarray]:
     return {split: rows[split] for split in SPLITS if split in rows}
 
 
-def _read(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, np.ndarray]]:
-    """The keys of x and y for each split, and the arrays that they name."""
+def _read(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, np.ndarray], list[str]]:
+    """The keys of x and y for each split, the arrays that they name, and all other keys."""
     if not zipfile.is_zipfile(path):
         problem = "empty" if path.stat().st_size == 0 else "cut, or not an .npz file"
         raise MetaoptError(f"{path} is {problem}. Write it with numpy.savez(path, x=x, y=y).")
@@ -97,7 +99,8 @@ def _read(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, np.ndarray]
                     f"The arrays in {path} would take {size:,} bytes; an .npz may take "
                     f"{_MOST_BYTES:,}. {mlp.TOO_LARGE}"
                 )
-            return keys, {key: stored[key] for key in used}
+            unused = [key for key in stored.files if key not in used]
+            return keys, {key: stored[key] for key in used}, unused
     except MetaoptError:
         raise
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -114,6 +117,11 @@ def _bytes_needed(archive: zipfile.ZipFile, key: str) -> int:
             else np.lib.format.read_array_header_2_0
         )
         shape, _, dtype = read(file)
+    if dtype.hasobject:
+        raise ValueError(
+            f"{key} holds Python objects, and loading those could run code. Save it with "
+            ".astype(str) or .astype(float)"
+        )
     return math.prod(shape) * max(dtype.itemsize, 4)
 
 

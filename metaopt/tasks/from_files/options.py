@@ -47,7 +47,8 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("target", "drop", "categorical", "missing"):
             value: Any = getattr(self, name)
-            setattr(self, name, tuple(map(str, value if isinstance(value, tuple) else [value])))
+            listed = value if isinstance(value, tuple) else [value]
+            setattr(self, name, tuple(dict.fromkeys(map(str, listed))))
         for name in ("sep", "decimal", "thousands"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, lookup(f"value of {name}:", value, _CHARACTERS))

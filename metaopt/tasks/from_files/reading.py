@@ -69,7 +69,7 @@ def read(path: Path, form: str, options: Options) -> pd.DataFrame:
     table = table.drop(
         columns=[n for n in table if n.startswith(UNNAMED) and table[n].isna().all()]
     )
-    table = table.iloc[: len(table) - options.footer]
+    table = table.iloc[: max(len(table) - options.footer, 0)]
     if table.empty:
         raise MetaoptError(f"{path} has no rows of data.")
     if form == "jsonl" and not options.target and pd.isna(table.iloc[0, -1]) is True:
@@ -92,7 +92,9 @@ def _parquet(path: Path) -> pd.DataFrame:
     cells = sum(g.column(index).num_values for g in groups for index in range(g.num_columns))
     _check_size(path, cells, _MOST_CELLS, "cells")
     _check_size(path, sum(g.total_byte_size for g in groups), _MOST_BYTES, "bytes when unpacked")
-    return pd.read_parquet(path)
+    table = pd.read_parquet(path)
+    # A named index is a column of the user's, as it would be in a CSV file.
+    return table.reset_index([n for n in table.index.names if n is not None and n not in table])
 
 
 def _compression(path: Path) -> Any:

@@ -13,8 +13,6 @@ from metaopt.tasks.from_files.options import Options
 from metaopt.tasks.from_files.scaling import standardize
 from metaopt.tasks.supervised import Supervised
 
-_MOST_NAMES_SHOWN = 6
-
 
 def task(path: Path, form: str, options: Options) -> Supervised:
     table = reading.read(path, form, options)
@@ -24,7 +22,10 @@ def task(path: Path, form: str, options: Options) -> Supervised:
     table = table.drop(columns=list(set(options.drop) - set(options.target)))
     names = list(options.target or table.columns[-1:])
     if len(table.columns) <= len(names):
-        raise MetaoptError(f"{path} has no column besides its target, and a task needs features.")
+        raise MetaoptError(
+            f"{path} has no column besides its target, and a task needs features. For a language "
+            "model of the file, add the option format=text."
+        )
 
     y = pd.concat([_target_values(path, table[name], options) for name in names], axis=1).dropna()
     target_name = ", ".join(map(repr, names))
@@ -63,7 +64,7 @@ def _features(
         name: features.of_column(table[name], train, options, _where(path, name)) for name in table
     }
     used = [column for column in read.values() if column.width]
-    left_out = _listed([f"{name} ({c.kind})" for name, c in read.items() if not c.width])
+    left_out = mlp.listed([f"{name} ({c.kind})" for name, c in read.items() if not c.width])
     if not used:
         raise MetaoptError(f"{path} has no column that can serve as a feature: {left_out}.")
     ends = np.cumsum([column.width for column in used])
@@ -81,8 +82,3 @@ def _features(
     listed = ", ".join(f"{count:,} {kind}" for kind, count in sorted(kinds.items(), reverse=True))
     about = f"{ends[-1]:,} features from {len(used):,} columns ({listed})"
     return x, about + (f", without {left_out}" if left_out else "")
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
