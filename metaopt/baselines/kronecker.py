@@ -105,7 +105,10 @@ class _Kronecker(Baseline):
         rows, columns = (jnp.diagonal(side) != 0 for side in block.statistics)
         return jnp.where(rows[:, None] & columns[None], step, 0), block
 
-    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    def _second_moment_shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        return rows, columns
+
+    def _on_matrices(self) -> optax.GradientTransformation:
         def start(param: jax.Array, view: View) -> _Block:
             down, rows, across, columns = _grid(view, self.block_size)
 
@@ -115,7 +118,8 @@ class _Kronecker(Baseline):
             def sides() -> Sides:
                 return zeros(rows, rows), zeros(columns, columns)
 
-            return _Block(zeros(rows, columns), zeros(rows, columns), sides(), sides())
+            second_moment = zeros(*self._second_moment_shape(rows, columns))
+            return _Block(zeros(rows, columns), second_moment, sides(), sides())
 
         def init(params: Tree) -> _State:
             blocks = map(start, jax.tree.leaves(params), read(self.layout, params))
@@ -133,8 +137,11 @@ class _Kronecker(Baseline):
                 blocks.append(new)
             return jax.tree.unflatten(structure, steps), (count, blocks)
 
+        return optax.GradientTransformation(init, update)
+
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         adam = optax.scale_by_adam(self.b1, self.b2, self.eps)
-        rules = {"matrix": optax.GradientTransformation(init, update), "vector": adam}
+        rules = {"matrix": self._on_matrices(), "vector": adam}
         if self.embedding_rate_factor is not None:
             rules["embedding"] = optax.chain(adam, optax.scale(self.embedding_rate_factor))
         return optax.chain(
