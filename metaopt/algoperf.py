@@ -46,6 +46,13 @@ _ROOT = "~"
 class Submission(NamedTuple):
     """The five functions that AlgoPerf looks for in a submission's module.
 
+    Args:
+        get_batch_size: The global batch size, for a workload's name.
+        init_optimizer_state: The optimizer's first state.
+        update_params: One training step.
+        prepare_for_eval: The weights to evaluate, which an optimizer may have averaged.
+        data_selection: The next batch.
+
     Examples:
         >>> from metaopt.algoperf import Submission
         >>> Submission._fields[:3]

@@ -11,7 +11,16 @@ T = TypeVar("T")
 
 
 class MetaoptError(ValueError):
-    """A problem that the user can fix. The command line prints it without a traceback."""
+    """A problem that the user can fix. The command line prints it without a traceback.
+
+    Examples:
+        >>> import metaopt
+        >>> try:
+        ...     metaopt.pretrained().as_optax()
+        ... except metaopt.MetaoptError as error:
+        ...     print(str(error).split(": ")[-1])
+        pass num_steps=...
+    """
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> MetaoptError:
