@@ -20,6 +20,7 @@ from metaopt.learned import registry
 FORMAT_VERSION = 1
 FILE_NAME = "optimizer.safetensors"
 PRETRAINED = Path(__file__).with_name("pretrained.safetensors")
+"""The weight file of the shipped optimizer, which `pretrained` loads."""
 MOST_BYTES = 1 << 30
 
 
