@@ -104,7 +104,7 @@ class Measurement:
         self, kind: type[_Stored], inputs: list[Any], make: Callable[[], _Stored]
     ) -> _Stored:
         machine = hardware() | {"devices": None, "jax": jax.__version__}
-        program = self._sweep.fingerprint, self._settings.precision
+        program: list[str] = [self._sweep.fingerprint, self._settings.precision]
         text = json.dumps([_PROCEDURE_VERSION, *program, *inputs, machine])
         path = self._cache / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
         result = None

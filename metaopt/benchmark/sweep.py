@@ -69,7 +69,7 @@ class Sweep:
         self._programs: dict[tuple[int, int], jax.stages.Compiled] = {}
         common = candidate.theta, np.zeros(2, np.int32)
         run = self._example, np.int32(0), workload.shapes
-        self._shapes: RunState = self._mesh.jit(self._start).eval_shape(common, run)[0]
+        self._shapes: RunState = self._mesh.jit(self._start).trace(common, run).out_info[0]
         self.state_bytes = trees.nbytes(self._shapes.opt_state.rule_state)
 
     def train(

@@ -51,7 +51,7 @@ def hash_program(function: Callable[..., Tree], *arguments: Tree) -> str:
     with jax.default_matmul_precision("highest"):
         lowered = jax.jit(function).lower(*arguments)
     text = lowered.as_text()
-    # With `jax_use_simplified_jaxpr_constants`, arrays that the code closes over are not in it.
+    # JAX 0.12 keeps large arrays that the code closes over out of the text; 0.10 may be told to.
     if constants := getattr(lowered._lowering, "const_args", None):
         text += trees.digest(list(map(np.asarray, trees.unwrap_keys(constants))))
     return hashlib.sha256(text.encode()).hexdigest()
@@ -132,7 +132,7 @@ class Workload:
         """Waits for the results of `evaluate` at each point, and sorts them by run."""
 
         def named(point: Evaluation) -> Metrics:
-            scores = {}
+            scores: Metrics = {}
             for split in splits:
                 place = self.family.splits.index(split)
                 means = point.exact.get(split) or {k: x[:, place] for k, x in point.sampled.items()}

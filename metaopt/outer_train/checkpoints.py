@@ -242,10 +242,11 @@ def _split(rows: np.ndarray, row: Tree) -> Tree:
     """The inverse of `_join`, for the shapes of one `row`."""
     likes, structure = jax.tree.flatten(row)
     *parts, _ = np.split(rows, np.cumsum([trees.nbytes(like) for like in likes], dtype=int), 1)
-    return structure.unflatten(
+    leaves = (
         np.frombuffer(part.tobytes(), like.dtype).reshape(len(rows), *like.shape)
         for part, like in zip(parts, likes, strict=True)
     )
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _fits(leaves: Iterable[np.ndarray], shapes: Tree) -> bool:
@@ -263,4 +264,4 @@ def _with_masks(leaves: list[np.ndarray], shapes: Tree) -> list[np.ndarray]:
 
 
 def _arrange(leaves: list[jax.Array], shapes: Tree) -> Tree:
-    return trees.wrap_keys(jax.tree.structure(shapes).unflatten(leaves), shapes)
+    return trees.wrap_keys(jax.tree.unflatten(jax.tree.structure(shapes), leaves), shapes)
