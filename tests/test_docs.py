@@ -25,7 +25,7 @@ QUICK_PAGES = {"README", "pretrained"}
 
 
 def blocks(page):
-    return re.findall(r"^```(\w+)(?: title=(\S+))?\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r'^```(\w+)(?: title="(\S+)")?\n(.*?)^```', page.read_text(), re.M | re.S)
 
 
 def pages_to_run():
@@ -120,3 +120,4 @@ def test_the_site_builds_without_warnings_and_shows_linked_source(tmp_path):
     assert 'href="metaopt/base.py.html"' in contributing
     assert "LearnedOptimizer" in (tmp_path / "repository/metaopt/base.py.html").read_text()
     assert 'id="metaopt.tasks.from_arrays"' in (tmp_path / "api/tasks.html").read_text()
+    assert [page.name for page in tmp_path.glob("*.html") if "```" in page.read_text()] == []
