@@ -55,7 +55,7 @@ def test_every_form_of_the_entrywise_mlp_against_numpy(size, width, platform, mo
         monkeypatch.setattr(entrywise, "_SMALL", 4)
     if size == "in blocks":
         monkeypatch.setattr(blocks, "_ALWAYS_WHOLE", 45)
-        for name in ("_BLOCK", "_CPU_PRODUCT_BLOCK", "_CPU_SUM_BLOCK"):
+        for name in ("_PRODUCT_BLOCK", "_SUM_BLOCK", "_CPU_PRODUCT_BLOCK", "_CPU_SUM_BLOCK"):
             monkeypatch.setattr(entrywise, name, 45)
     shapes = [(2, 11, 7), (2, 2, 11, 1), (7,)]
     entries = list(random_tree(dict(enumerate(shapes))).values())

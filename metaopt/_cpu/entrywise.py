@@ -26,7 +26,8 @@ Features = Callable[[Tree], Channels]
 Head = Callable[[Channels, Tree], jax.Array]
 Result = tuple[jax.Array, jax.Array]
 
-_BLOCK = 1 << 18
+_PRODUCT_BLOCK = 100_000
+_SUM_BLOCK = 1 << 19
 # XLA's GPU compiler walks every path through a fused network: two layers of 8 take it minutes.
 _MOST_FUSED_PATHS = 4 * 4
 
@@ -43,11 +44,13 @@ def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps
     """`head(outputs, entries)`, and the mean of the last hidden layer. See `EntrywiseMLP`."""
 
     def plain() -> Result:
-        scaled = _divide_inputs(layers, eps + mean_squares(entries, features))
         paths = math.prod(len(bias) for _, bias in layers[:-1])
-        if paths > _MOST_FUSED_PATHS or len(_shape(entries)) < 2:
-            return _in_blocks(_by_products, scaled, entries, features, head, _BLOCK)
-        return _in_one_kernel(scaled, entries, features, head)
+        if paths <= _MOST_FUSED_PATHS and len(_shape(entries)) > 1:
+            scaled = _divide_inputs(layers, eps + _mean_squares(features(entries)))
+            return _in_one_kernel(scaled, entries, features, head)
+        squares = _mean_over_blocks(lambda x: _mean_squares(features(x)), entries, _SUM_BLOCK)
+        scaled = _divide_inputs(layers, eps + squares)
+        return _in_blocks(_by_products, scaled, entries, features, head, _PRODUCT_BLOCK)
 
     def shortcut() -> Result:
         if Blocks(_shape(entries), _CPU_PRODUCT_BLOCK).is_whole:
@@ -66,21 +69,27 @@ def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps
 def mean_squares(entries: Tree, features: Features) -> jax.Array:
     """Of each channel."""
 
-    def plain() -> jax.Array:
-        return jnp.concatenate(
-            [jnp.mean(x * x, tuple(range(1, x.ndim))) for x in features(entries)]
-        )
-
-    def add_block(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
-        return total + share * jnp.stack([jnp.mean(x * x) for x in _apart(features(block))])
+    def one_by_one(block: Tree) -> jax.Array:
+        return _means([x * x for x in _apart(features(block))])
 
     def shortcut() -> jax.Array:
-        blocks = Blocks(_shape(entries), _CPU_SUM_BLOCK)
-        if blocks.is_whole:
+        if Blocks(_shape(entries), _CPU_SUM_BLOCK).is_whole:
             return _mean_squares_of_each_shape(_apart(features(entries)))
-        return blocks.fold(add_block, trees.zeros(jax.eval_shape(plain)), entries)
+        return _mean_over_blocks(one_by_one, entries, _CPU_SUM_BLOCK)
 
-    return route.choose(plain, shortcut)
+    return route.choose(lambda: _mean_squares(features(entries)), shortcut)
+
+
+def _mean_squares(channels: Channels) -> jax.Array:
+    return jnp.concatenate([jnp.mean(x * x, tuple(range(1, x.ndim))) for x in channels])
+
+
+def _mean_over_blocks(function: Callable[[Tree], jax.Array], entries: Tree, size: int) -> jax.Array:
+    def add(total: jax.Array, block: Tree, start: Any, share: float) -> jax.Array:
+        return total + share * function(block)
+
+    zeros = trees.zeros(jax.eval_shape(function, entries))
+    return Blocks(_shape(entries), size).fold(add, zeros, entries)
 
 
 def _shape(entries: Tree) -> tuple[int, ...]:

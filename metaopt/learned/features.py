@@ -73,7 +73,8 @@ def moving_averages(averages: jax.Array, sample: jax.Array, decays: ArrayLike) -
         [2. 1.]
     """
     decays = jnp.reshape(decays, (-1, *[1] * sample.ndim))
-    return decays * averages + (1 - decays) * sample
+    # Else their readers recompute them from the old ones, which then cannot be overwritten.
+    return jax.lax.optimization_barrier(decays * averages + (1 - decays) * sample)
 
 
 def clipped_log(x: jax.Array) -> jax.Array:
@@ -140,14 +141,12 @@ class Moments(NamedTuple):
         rows, columns = _factored_means(grad * grad + 1e-30)
         if self.columns is not None and columns is not None:
             columns = moving_averages(self.columns, columns, decays.factored)
-        moments = Moments(
+        return Moments(
             moving_averages(self.momenta, grad, decays.momenta),
             moving_averages(self.second_moment, grad * grad, decays.second_moment),
             moving_averages(self.rows, rows, decays.factored),
             columns,
         )
-        # Else their readers recompute them from the old ones, which then cannot be overwritten.
-        return jax.lax.optimization_barrier(moments)
 
 
 def _factored_axes(shape: tuple[int, ...]) -> tuple[int, int]:
