@@ -4,7 +4,6 @@ On a mesh with explicit axes, the compiler lays out the inside of the rule, whic
 reshape and multiply its tensors as it likes.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.experimental.shard_alike import shard_alike
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from metaopt._util.trees import Tree
 
 # Splitting fewer entries than this saves nothing, and costs a collective at every step.
 _WORTH_SPLITTING = 4096
-_TIES = itertools.count()
 
 MeshAxes = tuple[str, ...]
 
@@ -140,9 +136,8 @@ def _tie(tree: Tree, likes: Sequence[jax.Array | None]) -> Tree:
             return leaf
         if not isinstance(leaf, jax.core.Tracer) and not isinstance(like, jax.core.Tracer):
             return jax.device_put(leaf, like.sharding)
-        # JAX lowers calls that look the same only once, which would tie all arrays of one shape.
-        with set_xla_metadata(tie=next(_TIES)):
-            return shard_alike(leaf, like)[0]
+        # The compiler spreads a split through a select, before simplifying it away.
+        return jnp.where(False, like.astype(leaf.dtype), leaf)
 
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, map(tie, leaves, likes))
