@@ -25,6 +25,7 @@ from metaopt.layout import read
 KEY = jax.random.key(0)
 # The optimizers whose steps depend on what a tensor is, and not on how it is stored.
 READ_THE_LAYOUT = ["muon", "soap", "shampoo", "adamw", "decay_weights"]
+READ_THE_LAYOUT += ["normuon", "kl_shampoo", "splus"]
 READ_THE_LAYOUT += ["pretrained", "mulo", "celo2"]
 
 

@@ -32,7 +32,10 @@ from metaopt.baselines.modern import (
     ScheduleFreeAdamW,
 )
 from metaopt.baselines.muon import Muon
+from metaopt.baselines.norm_control import CautiousDecay, Hyperball
+from metaopt.baselines.normuon import NorMuon
 from metaopt.baselines.registry import get, names, search_space
+from metaopt.baselines.whitening import KLShampoo, SPlus
 from metaopt.baselines.wrappers import (
     EMA,
     Accumulate,
@@ -57,12 +60,15 @@ __all__ = [
     "Adafactor",
     "Adam",
     "AdamW",
+    "CautiousDecay",
     "ClipByGlobalNorm",
     "ClipByValue",
     "Fromage",
     "Graft",
     "Groups",
     "HeavyBall",
+    "Hyperball",
+    "KLShampoo",
     "Lamb",
     "Lars",
     "Learnable",
@@ -70,11 +76,13 @@ __all__ = [
     "Muon",
     "NAdamW",
     "Nesterov",
+    "NorMuon",
     "OptaxOptimizer",
     "PiecewiseLinearAdam",
     "Prodigy",
     "RAdam",
     "RMSProp",
+    "SPlus",
     "ScheduleFreeAdamW",
     "Shampoo",
     "WeightDecay",

@@ -12,8 +12,11 @@ from metaopt.baselines import (
     kronecker,
     modern,
     muon,
+    norm_control,
+    normuon,
     schedules,
     spaces,
+    whitening,
     wrappers,
 )
 from metaopt.baselines.baseline import Baseline
@@ -38,6 +41,9 @@ REGISTRY: dict[str, type[Baseline]] = {
     "muon": muon.Muon,
     "shampoo": kronecker.Shampoo,
     "soap": kronecker.SOAP,
+    "normuon": normuon.NorMuon,
+    "kl_shampoo": whitening.KLShampoo,
+    "splus": whitening.SPlus,
     "nadamw": modern.NAdamW,
     "lion": modern.Lion,
     "ademamix": modern.AdEMAMix,
@@ -60,6 +66,8 @@ def _freeze(optimizer: Optimizer, texts: Any) -> Optimizer:
 
 # Innermost first.
 WRAPPER_OPTIONS: dict[str, Callable[[Optimizer, Any], Optimizer]] = {
+    "cautious_decay": norm_control.CautiousDecay,
+    "hyperball": norm_control.Hyperball,
     "decay_weights": wrappers.WeightDecay,
     "clip_value": wrappers.ClipByValue,
     "clip_norm": wrappers.ClipByGlobalNorm,
@@ -92,8 +100,9 @@ def get(name: str, /, **options: Any) -> Optimizer:
     Args:
         name: One of `names()`, or an optimizer of `optax` or `optax.contrib`.
         **options: Its own arguments; `schedule`, a name, whose options are `schedule.OPTION`;
-            `graft`, the optimizer that sets the step's length; and the wrappers `decay_weights`,
-            `clip_value`, `clip_norm`, `freeze`, `accumulate`, `zero_nans` and `ema`.
+            `graft`, the optimizer that sets the step's length; and the wrappers `cautious_decay`,
+            `hyperball`, `decay_weights`, `clip_value`, `clip_norm`, `freeze`, `accumulate`,
+            `zero_nans` and `ema`.
 
     Examples:
         >>> from metaopt import baselines
