@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, random_theta, random_tree
+from helpers import assert_close, random_theta, random_tree, slow_except
 
 from metaopt import MetaoptError, baselines, learned
 from metaopt._util import trees
@@ -161,7 +161,7 @@ def test_complex_parameters_descend_or_are_refused(name):
     assert_close(moved / abs(moved), -start / abs(start), atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", slow_except(ARCHITECTURES, "mlp"))
 def test_meta_gradient_is_finite_when_the_gradient_is_zero(name):
     architecture = learned.get(name, **SMALL.get(name, {}))
     params = {"w": np.float32([[1, 2], [0, 0]]), "dead": np.zeros((2, 2), "float32")}

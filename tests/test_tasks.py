@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, slow_except
 
 from metaopt import MetaoptError, baselines, tasks
 from metaopt._run import inner
@@ -35,7 +35,7 @@ def small(name):
     return dataclasses.replace(family, dataset=dataset, width=1 / 32, batch_size=2)
 
 
-@pytest.mark.parametrize("name", tasks.names())
+@pytest.mark.parametrize("name", slow_except(tasks.names(), "digits_mlp", "quadratic"))
 def test_every_task_trains(name):
     family, optimizer = small(name), baselines.RMSProp(0.005)
     if name == "fashion8_mlp32":

@@ -185,7 +185,7 @@ def test_a_non_finite_meta_gradient_is_skipped_and_logged(tmp_path):
 
 def test_a_run_that_cannot_fit_is_refused(tmp_path):
     with pytest.raises(MetaoptError, match=r"needs about [\d,.]+ GiB.*Lower --pairs"):
-        train(tmp_path / "out", tasks="quadratic:width=100", pairs=10**9)
+        train(tmp_path / "out", tasks="ackley:width=200", pairs=10**9)
     assert not (tmp_path / "out").exists()
 
 

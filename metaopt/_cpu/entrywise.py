@@ -58,8 +58,8 @@ def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps
             return head(outputs, entries), hidden
         scaled = _divide_inputs(layers, eps + mean_squares(entries, features))
         if _is_narrow(layers):
-            outputs, hidden = _by_sums(scaled, _apart(features(entries)))
-            return head(outputs, entries), _means(hidden)
+            outputs, units = _by_sums(scaled, _apart(features(entries)))
+            return head(outputs, entries), _means(units)
         network = _by_products_of_each_shape
         return _in_blocks(network, scaled, entries, features, head, _CPU_PRODUCT_BLOCK)
 
