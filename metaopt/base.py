@@ -1,11 +1,14 @@
 """The two contracts that hand-designed and learned optimizers share."""
 
 import abc
+import contextlib
+import contextvars
 import copy
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -73,13 +76,27 @@ def _detach(carried: Any) -> tuple[Layout | None, optax.OptState]:
     return None, carried
 
 
+_OUTER_LAYOUT: contextvars.ContextVar[Layout | None] = contextvars.ContextVar("outer", default=None)
+
+
+@contextlib.contextmanager
+def _handing_on(layout: Layout | None) -> Iterator[None]:
+    """Inside it `as_optax` defaults to this layout, so that a user's wrapper cannot drop it."""
+    token = _OUTER_LAYOUT.set(layout)
+    try:
+        yield
+    finally:
+        _OUTER_LAYOUT.reset(token)
+
+
 def as_optax(
     optimizer: "Optimizer", num_steps: Scalar | None, layout: Layout | None
 ) -> optax.GradientTransformationExtraArgs:
     """`optimizer.as_optax`, which a subclass may have overridden without the argument `layout`."""
-    if layout is None:
+    if layout is not None and "layout" in inspect.signature(optimizer.as_optax).parameters:
+        return optimizer.as_optax(num_steps, layout=layout)
+    with _handing_on(layout):
         return optimizer.as_optax(num_steps)
-    return optimizer.as_optax(num_steps, layout=layout)
 
 
 class Optimizer(abc.ABC):
@@ -139,13 +156,16 @@ class Optimizer(abc.ABC):
 
         Args:
             num_steps: The length of the run, which may be traced.
-            layout: How the model stores its weights.
+            layout: How the model stores its weights. In another optimizer's `rule`, it defaults
+                to that one's.
         """
         if num_steps is not None:
             check_positive("num_steps", num_steps)
         elif self.needs_num_steps:
             raise MetaoptError(f"{self.name} needs the length of the run: pass num_steps=...")
-        rule = optax.with_extra_args_support(self._with_layout(layout).rule(num_steps))
+        layout = _OUTER_LAYOUT.get() if layout is None else layout
+        with _handing_on(layout):
+            rule = optax.with_extra_args_support(self._with_layout(layout).rule(num_steps))
 
         def first_state(params: Tree) -> optax.OptState:
             state = trees.unshared(rule.init(params), params)

@@ -11,7 +11,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from metaopt._util import errors, paths
 from metaopt._util.conventions import Conventions, Shape
@@ -179,9 +178,7 @@ class Layout:
     def check(self, params: Tree) -> None:
         """Raises `MetaoptError` for a pattern that matches nothing, or that cannot be true."""
         shapes = _shapes(params)
-        # What optax.masked or optax.partition hides from this optimizer is still in the model.
-        is_hidden = lambda node: isinstance(node, optax.MaskedNode)  # noqa: E731
-        known = paths.of(jax.tree.map(lambda _: 0, params, is_leaf=is_hidden))
+        known = paths.of(paths.with_hidden(params))
         for pattern in *dict(self._stacks), *self.embeddings, *self.heads, *self.vectors:
             if not any(_matches([pattern], path) for path in known):
                 raise paths.no_match(pattern, known)
@@ -331,8 +328,7 @@ def _with_layout(
         return "vector", "o" * len(shape), "declared"
     if len(shape) < 2:
         return "vector", "o" * len(shape), "rank"
-    is_one_row = len(shape) > 2 and math.prod(shape) == max(shape) and not usual.is_weight(path)
-    if usual.is_vector(path) or is_one_row:
+    if usual.is_vector(path):
         return "vector", "o" * len(shape), "inferred"
 
     source: Source = "inferred" if role is None and layout.outputs_first is None else "declared"

@@ -156,6 +156,31 @@ def test_hugging_face(model):
     assert reading(Layout(), params) == {path: expected for path, (_, expected) in model.items()}
 
 
+@pytest.mark.parametrize("layout", [None, Layout()])
+def test_names_that_only_resemble_a_gain_or_a_head(layout):
+    expected = {
+        "ada_ln/w": ((4, 6), "matrix io"),
+        "ada_ln/b": ((6,), "vector o"),
+        "gamma": ((4, 1, 1), "vector ooo"),
+        "head_dim_proj": ((4, 2), "matrix io"),
+        "multi_head_attention/w": ((4, 4), "matrix io"),
+        "spectral_norm/w": ((4, 6), "matrix io"),
+    }
+    params = shaped({path: shape for path, (shape, _) in expected.items()})
+    assert reading(layout, params) == {path: read_as for path, (_, read_as) in expected.items()}
+
+
+def test_without_a_layout_a_long_window_is_not_taken_for_attention():
+    shapes = {"conv": (6, 2, 3), "filter": (7, 2, 3), "heads": (6, 2, 3)}
+    matrices = {"conv": (12, 3), "filter": (14, 3), "heads": (6, 6)}
+    params, grads = shaped(shapes), random_tree(shapes, steps=(1,))
+    flat = {key: grad.reshape(1, *matrices[key]) for key, grad in grads.items()}
+    optimizer = baselines.Muon(0.1)
+    expected = run(optimizer, shaped(matrices), flat, None)
+    moved = run(optimizer, params, grads, None)
+    assert_close({key: x.reshape(matrices[key]) for key, x in moved.items()}, expected, atol=1e-5)
+
+
 def test_without_a_layout_the_rank_decides_what_is_not_evident():
     expected = {
         "a": ((4, 6), "matrix io"),
@@ -345,6 +370,29 @@ def test_wrappers_pass_the_layout_inward_and_a_group_still_sees_its_neighbours()
     moved = run(optimizer, params, grads, Layout(stacked=["mine"]))
     assert_close({k: x.mean() for k, x in moved.items()}, {"w": 3, "b": 0, "mine": 2, "other": 1})
     assert optimizer.layout is None
+
+
+class OwnWrapper(base.Optimizer):
+    def rule(self, num_steps):
+        return Stacks().as_optax(num_steps)
+
+
+class OwnShell(Stacks):
+    def as_optax(self, num_steps=None):
+        return super().as_optax(num_steps)
+
+
+@pytest.mark.parametrize("optimizer", [OwnWrapper(), OwnShell()])
+def test_a_subclass_that_knows_nothing_of_layouts_passes_them_on(optimizer):
+    params, grads = shaped({"mine": (2, 4)}), shaped({"mine": (1, 2, 4)})
+    assert run(optimizer, params, grads, Layout(stacked=["mine"]))["mine"].mean() == 2
+    assert run(optimizer, params, grads, None)["mine"].mean() == 1
+
+
+def test_a_group_may_name_only_hidden_parameters():
+    params = {"hidden": optax.MaskedNode(), "w": 1.0}
+    optimizer = baselines.Groups(baselines.SGD(0.5), {"hidden": 0.1}, frozen=["hid"])
+    assert optimizer.update(optimizer.init(params), params).params["w"] == 0.5
 
 
 def test_a_pattern_may_name_what_optax_gives_to_another_optimizer():

@@ -15,7 +15,7 @@ from metaopt._util import files
 from metaopt._util.errors import MetaoptError, construct, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
-from metaopt.baselines import registry
+from metaopt.baselines import from_optax, registry
 from metaopt.learned import weights
 from metaopt.tasks import from_files
 from metaopt.tasks.checks import check_shapes
@@ -180,6 +180,7 @@ def optimizer(source: files.PathLike | Optimizer) -> NamedOptimizer:
         found, theta, _ = stored_weights(spec)
         return NamedOptimizer(label, architecture=found, theta=theta, options=wrapping)
     else:
+        from_optax.refuse_unsupported(name)
         raise unknown("optimizer", target, known)
     if isinstance(found, Optimizer):
         return NamedOptimizer(label, ready=registry.wrap(found, wrapping))

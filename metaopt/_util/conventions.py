@@ -14,6 +14,7 @@ _WEIGHT = r"(kernel|weight|w|W)([_\d].*)?|.*_(kernel|weight|w)"
 _BIAS_OF = {"kernel": "bias", "weight": "bias", "w": "b", "W": "b"}
 _GAIN_OR_BIAS = r"(bias|scale|gain|offset)(e?s)?[_\d]*"
 _NORM = r"(layer|rms|batch|group|instance)?norms?|ln|bn"
+_NORMALISED_LAYER = r"spectral|weight"
 _DENSE = r"dense|linear|fc"
 _CONTAINER = r"blocks|layers|experts"
 _ATTENTION_IN = r"query|key|value|w?[qkv]|w?qkv"
@@ -21,6 +22,7 @@ _ATTENTION_OUT = r"out|output|w?o"
 _EMBEDDING = r"emb|embed|embeddings?|embedder|wte|wpe"
 _T5_TABLES = ("shared", "relative_attention_bias")
 _HEAD = r"head|classifier|logits|readout|unembed|unembedding"
+_ATTENTION_HEADS = r"attn|attention|dim"
 _USUAL_WINDOWS = (1, 3, 5, 7)
 
 
@@ -99,17 +101,22 @@ class Conventions:
         if re.fullmatch(_GAIN_OR_BIAS, name):
             return True
         is_layer = name == "kernel" or _has(f"{_DENSE}|conv|proj|modulation", module, name)
+        is_layer |= _has(_NORMALISED_LAYER, module)
+        if self.is_weight(path) and (bias := self._bias(path)) is not None:
+            is_layer |= math.prod(bias) != math.prod(self.members[path])  # unlike a gain's
         is_part_of_norm = re.fullmatch(r"weight|gamma|beta|[wgb]", name) and _has(_NORM, module)
         return not is_layer and bool(is_part_of_norm or _has(_NORM, name))
 
     def is_vector(self, path: str) -> bool:
         """A gain or a bias, whatever its rank."""
-        if self._is_named_vector(path):
+        shape = self.members[path]
+        is_one_row = len(shape) > 2 and math.prod(shape) == max(shape) and not self.is_weight(path)
+        if is_one_row or self._is_named_vector(path):
             return True
-        if self._names[path][1] == "weight" and self._bias(path) == self.members[path]:
+        if self._names[path][1] == "weight" and self._bias(path) == shape:
             return True  # a gain for each entry of the bias
         # A matrix may be called `b` too: a bias has a smaller rank than its weight, or one row.
-        shape, weight = self.members[path], self._weights.get(path)
+        weight = self._weights.get(path)
         return weight is not None and (
             len(shape) < len(self.members[weight]) or math.prod(shape) == max(shape, default=1)
         )
@@ -127,7 +134,7 @@ class Conventions:
         shape, names = self.members[path], self._layer_names(path)
         if len(shape) != 2 and not (len(shape) == 3 and shape[0] == 1 and not self.is_weight(path)):
             return None
-        if _has(_HEAD, *names) or names == ["embed_out"]:
+        if (_has(_HEAD, *names) and not _has(_ATTENTION_HEADS, *names)) or names == ["embed_out"]:
             return "head"
         is_dense = path in self._biases or self._names[path][1] == "kernel"
         is_dense |= _has(f"{_DENSE}|proj|projection", *names)

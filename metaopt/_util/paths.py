@@ -4,6 +4,7 @@ import fnmatch
 from collections.abc import Iterable
 
 import jax
+import optax
 
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree, path_name
@@ -22,6 +23,11 @@ def of(tree: Tree) -> list[str]:
     """Each leaf's path, such as `mlp/linear_0/w`, without the `value` that a Flax box adds."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box)
     return [path_name(path) for path, node in nodes for _ in jax.tree.leaves(node)]
+
+
+def with_hidden(tree: Tree) -> Tree:
+    """With a leaf for each tensor that optax.masked or optax.partition hides from an optimizer."""
+    return jax.tree.map(lambda _: 0, tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
 
 
 def matches(pattern: str, path: str) -> bool:

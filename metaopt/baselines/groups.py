@@ -121,12 +121,11 @@ def _select(
     pattern: str, params: Tree, matches: Callable[[str, str], bool] = paths.matches
 ) -> list[bool]:
     """Which leaves the pattern names. It may spell out the `/value` that a Flax box adds."""
-    known = paths.of(params)
-    if pattern.endswith("/value") and not any(matches(pattern, path) for path in known):
-        known = list(trees.by_path(params))
-    if not any(selected := [matches(pattern, path) for path in known]):
-        raise paths.no_match(pattern, paths.of(params))
-    return selected
+    model = paths.with_hidden(params)
+    for paths_of in (paths.of, trees.by_path) if pattern.endswith("/value") else (paths.of,):
+        if any(matches(pattern, path) for path in paths_of(model)):
+            return [matches(pattern, path) for path in paths_of(params)]
+    raise paths.no_match(pattern, paths.of(model))
 
 
 def _part(tree: Tree, labels: list[int], label: int) -> Tree:

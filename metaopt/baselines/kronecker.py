@@ -20,7 +20,7 @@ from metaopt.baselines import roles
 from metaopt.baselines.baseline import TINY, Baseline, bounded, norm
 from metaopt.baselines.schedules import Rate
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, around
-from metaopt.layout import View, read
+from metaopt.layout import View
 
 _RELATIVE_DAMPING = 1e-6
 
@@ -122,7 +122,7 @@ class _Kronecker(Baseline):
             return _Block(zeros(rows, columns), second_moment, sides(), sides())
 
         def init(params: Tree) -> _State:
-            blocks = map(start, jax.tree.leaves(params), read(self.layout, params))
+            blocks = map(start, jax.tree.leaves(params), roles.matrix_views(self.layout, params))
             return jnp.zeros((), jnp.int32), list(blocks)
 
         def update(grads: Tree, state: _State, params: Tree = None) -> tuple[Tree, _State]:
@@ -131,7 +131,8 @@ class _Kronecker(Baseline):
             leaves, structure = jax.tree.flatten(grads)
             steps, blocks = [], []
             step_each = jax.jit(jax.vmap(self._guarded_step, (0, 0, None)))  # one trace a shape
-            for grad, view, old in zip(leaves, read(self.layout, grads), old_blocks, strict=True):
+            views = roles.matrix_views(self.layout, grads)
+            for grad, view, old in zip(leaves, views, old_blocks, strict=True):
                 step, new = step_each(_to_blocks(grad, view, self.block_size), old, count)
                 steps.append(_from_blocks(step, view, self.block_size))
                 blocks.append(new)

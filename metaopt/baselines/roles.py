@@ -1,5 +1,6 @@
 """Treats tensors by the role that the layout gives them."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -13,6 +14,21 @@ T = TypeVar("T")
 
 Mask = Tree | Callable[[Tree], Tree]
 """As optax takes it: a tree of booleans, or a function from the parameters to one."""
+
+
+def matrix_views(layout: Layout | None, tree: Tree) -> list[View]:
+    """`read`, but with no layout a rank-3 tensor's outputs are its last axis, as in optax's Muon.
+
+    Attention kernels are the exception: those that are recognised, or that are (d, heads, d/heads).
+    """
+
+    def cut(view: View) -> View:
+        if layout is not None or view.recognised or view.axes != "ioo":
+            return view
+        is_attention = view.inputs == view.outputs and "conv" not in view.path.lower()
+        return view if is_attention else dataclasses.replace(view, axes="iio")
+
+    return list(map(cut, read(layout, tree)))
 
 
 def _for_each(layout: Layout | None, fact: Callable[[View], T]) -> Callable[[Tree], Tree]:

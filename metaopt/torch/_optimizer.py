@@ -64,7 +64,7 @@ class Optimizer(torch.optim.Optimizer):
             raise MetaoptError(
                 f"opt must be a base.Optimizer, such as metaopt.pretrained(); got {opt!r}."
             )
-        opt.as_optax(num_steps, layout=layout)  # checks both
+        base.as_optax(opt, num_steps, layout)  # checks both
         if not list(model.parameters()):
             raise MetaoptError(f"{type(model).__name__} has no parameters.")
         self._model, self._opt, self._num_steps = _modules.unwrap(model), opt, num_steps
