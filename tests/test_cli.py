@@ -30,6 +30,7 @@ from metaopt.benchmark.report import html
         ("train --init-from absent", "no weight file"),
         ("benchmark --tasks quadratic --optimizers adamv", "Did you mean adam"),
         ("benchmark --tasks quadratic --optimizers adam:beta1=1", "beta1 must be"),
+        ("benchmark --tasks quadratic --optimizers sophia", "Hessian"),
         ("benchmark --tasks quadratic --optimizers adam:name=x", "Unknown option of adam"),
         ("benchmark --steps -5", "--steps"),
         ("benchmark --tasks quadratic quadratic", "given twice"),

@@ -64,6 +64,12 @@ def test_state_is_split_after_init_and_after_a_step(name, axis_type):
     assert same_places(new_state, state)
 
 
+def test_a_learned_rules_stacked_moments_are_split_by_a_compiled_init():
+    params = on_mesh({"a": PARAMS["a"]}, AxisType.Auto)
+    state = jax.jit(build("celo2").as_optax(num_steps=10, layout=Layout(True)).init)(params)
+    assert bytes_on_fullest_device(state) < 0.4 * sum(x.nbytes for x in jax.tree.leaves(state))
+
+
 @pytest.mark.parametrize("axis_type", MESHES)
 @pytest.mark.parametrize("compile_init", [False, True])
 def test_moments_of_tensors_of_one_shape_each_follow_their_own(axis_type, compile_init):

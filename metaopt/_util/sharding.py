@@ -36,11 +36,9 @@ def init(function: Callable[[Tree], optax.OptState], params: Tree) -> optax.OptS
         return function(params)
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     if is_traced and not mesh.explicit_axes:
-        # Only the compiler knows how the parameters are split. It spreads that through a select,
-        # before simplifying it away; `_tie` does not place constants reliably.
         state = function(params)
         hinted = [
-            leaf if owner is None else jnp.where(True, leaf, jnp.astype(leaves[owner], leaf.dtype))
+            _hinted(leaf, leaves if owner is None else [leaves[owner]])
             for leaf, owner in zip(jax.tree.leaves(state), _owners(state, params), strict=True)
         ]
         return jax.tree.unflatten(jax.tree.structure(state), hinted)
@@ -61,6 +59,21 @@ def init(function: Callable[[Tree], optax.OptState], params: Tree) -> optax.OptS
     devices = next(s.mesh for s in shardings if isinstance(s, NamedSharding))
     places = jax.tree.map(lambda spec: NamedSharding(devices, spec), specs)
     return jax.jit(function, out_shardings=places, keep_unused=True)(params)
+
+
+def _hinted(leaf: jax.Array, params: Sequence[jax.Array]) -> jax.Array:
+    """The leaf, to be split as the first parameter whose shape, or its transpose, ends its own.
+
+    Only the compiler knows how the parameters are split. It spreads that through a select, before
+    simplifying it away; `_tie` does not place constants reliably.
+    """
+    for param in sorted(params, key=lambda param: -param.ndim):
+        if param.ndim and jnp.issubdtype(leaf.dtype, jnp.number):
+            if leaf.shape[-param.ndim :] == param.shape:
+                return jnp.where(True, leaf, param.astype(leaf.dtype))
+            if leaf.shape[-param.ndim :] == param.shape[::-1]:
+                return jnp.where(True, leaf, param.T.astype(leaf.dtype))
+    return leaf
 
 
 def update(
