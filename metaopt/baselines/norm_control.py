@@ -91,6 +91,7 @@ class Hyperball(_AtLearningRate):
         p <- R q / |q|
 
     Vectors, the layout's embeddings, and matrices that start at zero take the optimizer's own step.
+    It is meant for models with normalisation layers: without their gains, outputs cannot grow.
 
     Args:
         optimizer: Gives the direction. Its own weight decay should be zero.

@@ -48,7 +48,8 @@ class KLShampoo(_Kronecker):
         block_size: Longer sides are cut into blocks of at most this length.
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             rate.
-        initial_eigenvalue: Where the eigenvalues start.
+        initial_eigenvalue: Where the eigenvalues start. Gradient entries far below it make the
+            first steps short.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -66,6 +67,8 @@ class KLShampoo(_Kronecker):
 
     block_size: Count = 1024
     initial_eigenvalue: Positive = 0.1
+
+    space = _Kronecker.space | {"initial_eigenvalue": Range(1e-3, 1.0)}
 
     def _second_moment_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         """L's eigenvalues, then R's."""
