@@ -24,6 +24,7 @@ OPERATIONS = {
         lambda x: loops.map_instances(jnp.cumsum, x[:, 0]),
         lambda x: x[:, 0].cumsum(1),
     ),
+    "once": (loops.once, lambda x: x),
     "unfused": (lambda x: loops.unfused(lambda: x * x), lambda x: x * x),
 }
 

@@ -1,6 +1,7 @@
 """Programs and files made with release 1 keep working, and give what they gave."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 
@@ -68,3 +69,11 @@ def test_a_released_run_continues_as_it_would_have(name, tmp_path, monkeypatch):
         for theta in (start, expected, result.theta)
     )
     assert abs(actual - expected).max() < 5e-3 * abs(expected - start).max()
+
+
+def test_a_subclass_may_name_a_type_that_only_the_checker_imports():
+    fields = [("extra", "OnlyForTheChecker", None)]
+    mine = dataclasses.make_dataclass("Mine", fields, bases=(metaopt.baselines.Adam,), frozen=True)
+    assert mine(0.1, extra=3).extra == 3
+    with pytest.raises(metaopt.MetaoptError, match="beta1"):
+        mine(beta1=2.0)

@@ -32,6 +32,11 @@ def unfused(function: Callable[[], jax.Array]) -> jax.Array:
     return route.choose(plain=function, shortcut=behind_a_branch)
 
 
+def once(array: jax.Array) -> jax.Array:
+    """Keeps a GPU's kernels from each computing it again. A CPU is faster without the barrier."""
+    return route.choose(plain=lambda: jax.lax.optimization_barrier(array), shortcut=lambda: array)
+
+
 def map_tensors(function: Callable[..., Any], entries: int, *batched: Tree) -> Any:
     """`vmap` over tensors of that many entries. Small ones share a CPU's cache anyway."""
     if entries < _FILLS_CACHE:

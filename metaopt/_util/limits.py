@@ -6,6 +6,7 @@ A traced number has no value yet, and passes.
 
 import dataclasses
 import functools
+import inspect
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -63,8 +64,18 @@ def check_fields(instance: Any) -> None:
 
 def annotations(cls: type) -> dict[str, Any]:
     """The type of each field of a dataclass, also under `from __future__ import annotations`."""
-    types = {field.name: field.type for field in dataclasses.fields(cls)}
-    if any(isinstance(annotation, str) for annotation in types.values()):
-        hints = typing.get_type_hints(cls, include_extras=True)
-        return {name: hints[name] for name in types}
-    return types
+    return {field.name: _resolve(field, cls) for field in dataclasses.fields(cls)}
+
+
+def _resolve(field: dataclasses.Field[Any], cls: type) -> Any:
+    """A type that is imported for the type checker alone declares no limit."""
+    if not isinstance(field.type, str):
+        return field.type
+    owner = next(c for c in cls.__mro__ if field.name in inspect.get_annotations(c))
+    alone = type(
+        "Alone", (), {"__annotations__": {"x": field.type}, "__module__": owner.__module__}
+    )
+    try:
+        return typing.get_type_hints(alone, include_extras=True)["x"]
+    except NameError:
+        return Any

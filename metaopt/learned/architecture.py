@@ -20,9 +20,6 @@ from metaopt.learned.buckets import Bucketed, Buckets, Leaf
 Width = Annotated[int, limits.count_up_to(1 << 14)]
 Depth = Annotated[int, limits.count_up_to(32)]
 
-# Sums of the squares of larger entries can overflow a float32.
-_LARGEST_GRADIENT = 1e15
-
 
 class Tensor(NamedTuple):
     """What a rule knows of one tensor at one step.
@@ -187,7 +184,7 @@ class _Learned(Optimizer):
             inputs = Inputs(
                 buckets,
                 buckets.collect(params),
-                [_without_overflow(grad) for grad in buckets.collect(grads)],
+                buckets.collect(grads),
                 jnp.float32(state.iteration),
                 jnp.float32(1 if num_steps is None else num_steps),
                 jnp.float32(extra["value"] if architecture.needs_loss else 0),
@@ -198,8 +195,3 @@ class _Learned(Optimizer):
             return updates, LearnedState(optax.safe_increment(state.iteration), rule_state)
 
         return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _without_overflow(grad: jax.Array) -> jax.Array:
-    """A huge entry counts as zero, as in effect it does for Adam. Infinity stays visible."""
-    return jnp.where((abs(grad) > _LARGEST_GRADIENT) & jnp.isfinite(grad), 0, grad)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from metaopt._cpu import loops
+
 __all__ = [
     "AdafactorEntries",
     "Decays",
@@ -19,6 +21,7 @@ __all__ = [
 
 TIMESCALES = np.array([1, 3, 10, 30, 100, 300, 1000, 3000, 10000, 30000, 100000], np.float32)
 GRADIENT_LIMIT = 1000.0
+_LARGEST_SQUARE = 1e30  # so that sums of squares fit a float32
 _THREE_DECAYS = np.array([0.9, 0.99, 0.999], np.float32)
 
 
@@ -73,8 +76,7 @@ def moving_averages(averages: jax.Array, sample: jax.Array, decays: ArrayLike) -
         [2. 1.]
     """
     decays = jnp.reshape(decays, (-1, *[1] * sample.ndim))
-    # Else their readers recompute them from the old ones, which then cannot be overwritten.
-    return jax.lax.optimization_barrier(decays * averages + (1 - decays) * sample)
+    return loops.once(decays * averages + (1 - decays) * sample)
 
 
 def clipped_log(x: jax.Array) -> jax.Array:
@@ -138,12 +140,13 @@ class Moments(NamedTuple):
 
     def updated(self, grad: jax.Array, decays: Decays) -> "Moments":
         """After one more gradient."""
-        rows, columns = _factored_means(grad * grad + 1e-30)
+        square = jnp.minimum(grad * grad, _LARGEST_SQUARE)
+        rows, columns = _factored_means(square + 1e-30)
         if self.columns is not None and columns is not None:
             columns = moving_averages(self.columns, columns, decays.factored)
         return Moments(
             moving_averages(self.momenta, grad, decays.momenta),
-            moving_averages(self.second_moment, grad * grad, decays.second_moment),
+            moving_averages(self.second_moment, square, decays.second_moment),
             moving_averages(self.rows, rows, decays.factored),
             columns,
         )

@@ -36,6 +36,8 @@ from metaopt.learned.newton_schulz import orthogonalize_whitened
 _EARLY_REFRESHES = 4
 _REFRESHES_PER_REPAIR = 10
 _CHEAP_SIDE = 128
+# Sums of the squares of larger entries can overflow a float32.
+_LARGEST_GRADIENT = 1e15
 
 
 class EigenState(NamedTuple):
@@ -93,7 +95,8 @@ class Eigen(Architecture):
         time = Time(inputs.iteration + 1, progress, horizon)
 
         shapes = buckets.describe(lambda view: (view.inputs, view.outputs)).T
-        sums = buckets.join_rows(buckets.map(_sizes, inputs.params, inputs.grads))
+        grads = [_without_overflow(grad) for grad in inputs.grads]
+        sums = buckets.join_rows(buckets.map(_sizes, inputs.params, grads))
         sizes = Sizes(*jnp.float32(sums).T)
         memory, controls, shaping = controller.control(
             theta, state.memory, sizes, shapes, time, self.step_size
@@ -102,7 +105,7 @@ class Eigen(Architecture):
         rows = buckets.split_rows(jnp.concatenate([decay[None], jnp.stack(controls), shaping]).T)
 
         steps, statistics, idle, feedback = buckets.map(
-            self._step_tensor, inputs.params, inputs.grads, state.statistics, state.idle, rows
+            self._step_tensor, inputs.params, grads, state.statistics, state.idle, rows
         )
         memory = memory._replace(feedback=jnp.float32(buckets.join_rows(feedback)).T)
         return steps, EigenState(self._refresh(buckets, statistics, time.step), memory, idle)
@@ -157,6 +160,11 @@ class Eigen(Architecture):
 
         is_due = (step <= _EARLY_REFRESHES) | (step % self.refresh_every == 0)
         return only_when(is_due, refresh, statistics)
+
+
+def _without_overflow(grad: jax.Array) -> jax.Array:
+    """A huge entry counts as zero, as in effect it does for Adam. Infinity stays visible."""
+    return jnp.where((abs(grad) > _LARGEST_GRADIENT) & jnp.isfinite(grad), 0, grad)
 
 
 def _sizes(param: jax.Array, grad: jax.Array) -> jax.Array:
