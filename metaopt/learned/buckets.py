@@ -44,15 +44,12 @@ class Leaf(NamedTuple):
     def tensors(self) -> int:
         return self.view.stack if self.is_canonical else 1
 
-    def to_tensors(self, stored: jax.Array, shape: Shape) -> jax.Array:
-        """As (tensors, *shape). A vector is padded with zeros to that shape."""
-        tensors = self.view.to_canonical(stored) if self.is_canonical else stored[None]
-        if self.shape == shape:
-            return tensors
-        rows = tensors.reshape(self.tensors, -1)
-        return jnp.pad(rows, ((0, 0), (0, shape[0] - rows.shape[1])))
+    def to_tensors(self, stored: jax.Array) -> jax.Array:
+        """As (tensors, *shape)."""
+        return self.view.to_canonical(stored) if self.is_canonical else stored[None]
 
     def from_tensors(self, tensors: jax.Array) -> jax.Array:
+        """The inverse of `to_tensors`, which also drops any padding."""
         if tensors.shape[1:] != self.shape:
             tensors = tensors[:, : math.prod(self.shape)].reshape(self.tensors, *self.shape)
         return self.view.from_canonical(tensors) if self.is_canonical else tensors[0]
@@ -92,8 +89,10 @@ class Buckets:
         stored = jax.tree.leaves(tree)
 
         def join(bucket: _Bucket) -> jax.Array:
-            parts = [self._leaves[i].to_tensors(stored[i], bucket.shape) for i in bucket.places]
-            return jnp.concatenate(parts) if bucket.size > 1 else parts[0][0]
+            parts = [self._leaves[place].to_tensors(stored[place]) for place in bucket.places]
+            is_even = all(part.shape[1:] == bucket.shape for part in parts)
+            joined = jnp.concatenate(parts) if is_even else _join_padded(parts, *bucket.shape)
+            return joined if bucket.size > 1 else joined[0]
 
         return [join(bucket) for bucket in self._buckets]
 
@@ -140,6 +139,21 @@ class Buckets:
         """The inverse of `join_rows`."""
         parts = jnp.split(rows, np.cumsum([bucket.size for bucket in self._buckets])[:-1])
         return [part if len(part) > 1 else part[0] for part in parts]
+
+
+def _join_padded(parts: Sequence[jax.Array], length: int) -> jax.Array:
+    """Vectors as rows of one length. Those of each length are padded together, in one kernel."""
+    by_length = collections.defaultdict(list)
+    for place, part in enumerate(parts):
+        by_length[part.size // len(part)].append(place)
+    padded = []
+    for own, places in by_length.items():
+        rows = jnp.concatenate([parts[place].reshape(-1, own) for place in places])
+        padded.append(jnp.pad(rows, ((0, 0), (0, length - own))))
+    owners = [
+        place for places in by_length.values() for place in places for _ in range(len(parts[place]))
+    ]
+    return jnp.concatenate(padded)[np.argsort(owners, kind="stable")]
 
 
 def _pooled_lengths(leaves: Sequence[Leaf], parameters: int) -> dict[int, int]:
