@@ -30,7 +30,7 @@ from metaopt.outer_train import problem
 from metaopt.outer_train.program import Program
 
 Target = Literal["a100", "h100", "tpu"]
-Section = Literal["update", "outer_step", "sweep"]
+Section = Literal["update", "matrices", "outer_step", "sweep"]
 
 TASK, PAIRS, WINDOW = "fashion8_mlp32", 1024, 50
 MOST_SCRATCH_PER_PARAMETER = 16
@@ -58,6 +58,7 @@ class Case(NamedTuple):
 CASES = [
     *(Case("update", name) for name in ("adamw", "muon", "soap", "shampoo")),
     *(Case("update", name) for name in metaopt.learned.names()),
+    *(Case("matrices", name) for name in ("eigen", "adafac_mlp", "velo")),
     *(Case("outer_step", name, n) for name in metaopt.estimators.names() for n in (1, 8)),
     Case("outer_step", "nres", 8, optimizer="eigen"),
     *(Case("sweep", name, 8) for name in ("adamw", "pretrained")),
@@ -112,10 +113,12 @@ def trace(case: Case, mesh: Mesh) -> jax.stages.Traced:
         candidate = candidates.from_source(case.name)
         workload = Workload(metaopt.tasks.get(TASK), Settings(), mesh)
         return Sweep(workload, candidate, list(candidate.space)).trace(runs=4 * case.devices)
-    return trace_update(case.name, mesh)
+    # The compiler fuses a small matrix's sums in other ways than a large one's.
+    small = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((64, 256), (256, 256))]
+    return trace_update(case.name, transformer() if case.section == "update" else small, mesh)
 
 
-def trace_update(name: str, mesh: Mesh) -> jax.stages.Traced:
+def trace_update(name: str, params: Tree, mesh: Mesh) -> jax.stages.Traced:
     """As in a user's loop: the state is donated, and nothing says which device it is for."""
     architecture = metaopt.learned.get(name) if name in metaopt.learned.names() else None
 
@@ -127,7 +130,6 @@ def trace_update(name: str, mesh: Mesh) -> jax.stages.Traced:
     def update(state: Tree, grads: Tree, theta: Tree, loss: jax.Array) -> Tree:
         return optimizer(theta).update(state, grads, loss)
 
-    params = transformer()
     theta = architecture and jax.eval_shape(architecture.init, jax.random.key(0))
     state = jax.eval_shape(lambda t, p: optimizer(t).init(p, num_steps=1000), theta, params)
     arguments = mesh.shapes((state, params, theta, np.float32(0)), mesh.replicated)
@@ -136,7 +138,7 @@ def trace_update(name: str, mesh: Mesh) -> jax.stages.Traced:
 
 def build(case: Case, target: Target) -> dict[str, float]:
     """The figures of one program. Seconds are the processor's, tracing included."""
-    is_stand_in = target == "tpu" and case.section != "update"
+    is_stand_in = target == "tpu" and case.section in ("outer_step", "sweep")
     os.environ["METAOPT_ROUTE"] = "accelerator" if is_stand_in else "auto"
     mesh, began = Mesh(devices=devices(target, case.devices)), time.process_time()
     traced = trace(case, mesh)
@@ -160,8 +162,12 @@ def faults(case: Case, figures: dict[str, float]) -> list[str]:
     if is_learned and figures["scratch"] > MOST_SCRATCH_PER_PARAMETER * trees.size(transformer()):
         found.append(f"its scratch is above {MOST_SCRATCH_PER_PARAMETER} bytes a parameter")
     # The exception decides at each step whether to refresh its eigenbases.
-    is_exempt = case.section == "update" or case.optimizer == "eigen" or case.name == "pretrained"
-    if not is_exempt and figures.get("host_waits", 0) > 1:
+    is_exempt = case.optimizer == "eigen" or case.name == "pretrained"
+    if (
+        case.section in ("outer_step", "sweep")
+        and not is_exempt
+        and figures.get("host_waits", 0) > 1
+    ):
         found.append(f"it waits for the host {figures['host_waits']:.0f} times")
     return found
 
@@ -183,7 +189,7 @@ def row(case: Case, target: Target, figures: dict[str, float], adamw: dict[str, 
 
 def main(
     targets: tuple[Target, ...] = ("a100", "h100", "tpu"),
-    sections: tuple[Section, ...] = ("update", "outer_step", "sweep"),
+    sections: tuple[Section, ...] = ("update", "matrices", "outer_step", "sweep"),
     names: tuple[str, ...] = (),
     jobs: int = 2,
 ) -> None:
@@ -191,7 +197,8 @@ def main(
 
     Args:
         targets: GPUs are compiled for. A TPU's programs are only lowered.
-        sections: An optimizer's update on GPT-2 small, a meta-training step, a benchmark's sweep.
+        sections: An optimizer's update on GPT-2 small or on two small matrices, a meta-training
+            step, and a benchmark's sweep.
         names: Only these optimizers and estimators, and AdamW.
         jobs: Programs to build at once.
     """

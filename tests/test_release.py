@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import pkgutil
 import shutil
 
 import jax
@@ -77,3 +78,20 @@ def test_a_subclass_may_name_a_type_that_only_the_checker_imports():
     assert mine(0.1, extra=3).extra == 3
     with pytest.raises(metaopt.MetaoptError, match="beta1"):
         mine(beta1=2.0)
+
+
+@pytest.mark.parametrize(
+    ("package", "module", "name"),
+    [
+        ("metaopt", "errors", "MetaoptError"),
+        ("metaopt.baselines", "core", "Adafactor"),
+        ("metaopt.baselines", "core", "SM3"),
+        ("metaopt.baselines", "modern", "Muon"),
+        ("metaopt.benchmark", "output", "report"),
+        ("metaopt.benchmark", "suite", "run"),
+        ("metaopt.learned", "published", "import_weights"),
+    ],
+)
+def test_a_moved_name_is_still_where_it_was_defined(package, module, name):
+    old = pkgutil.resolve_name(f"{package}.{module}:{name}")
+    assert old is pkgutil.resolve_name(f"{package}:{name}")

@@ -13,6 +13,8 @@ from metaopt._util.trees import Tree
 from metaopt.base import Scalar
 from metaopt.baselines import roles, schedules
 from metaopt.baselines.baseline import Baseline
+from metaopt.baselines.factored import SM3 as SM3  # version 0.1.0 defined these two here
+from metaopt.baselines.factored import Adafactor as Adafactor
 from metaopt.baselines.schedules import Rate
 from metaopt.baselines.spaces import EPSILON, MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, Range, around
 

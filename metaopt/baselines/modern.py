@@ -14,6 +14,7 @@ from metaopt.base import Scalar
 from metaopt.baselines import roles, schedules
 from metaopt.baselines.baseline import Baseline
 from metaopt.baselines.core import AdamW
+from metaopt.baselines.muon import Muon as Muon  # version 0.1.0 defined it here
 from metaopt.baselines.schedules import Rate
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, Range, around
 
