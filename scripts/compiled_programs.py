@@ -161,13 +161,10 @@ def faults(case: Case, figures: dict[str, float]) -> list[str]:
     is_learned = case.section == "update" and case.name in metaopt.learned.names()
     if is_learned and figures["scratch"] > MOST_SCRATCH_PER_PARAMETER * trees.size(transformer()):
         found.append(f"its scratch is above {MOST_SCRATCH_PER_PARAMETER} bytes a parameter")
-    # The exception decides at each step whether to refresh its eigenbases.
-    is_exempt = case.optimizer == "eigen" or case.name == "pretrained"
-    if (
-        case.section in ("outer_step", "sweep")
-        and not is_exempt
-        and figures.get("host_waits", 0) > 1
-    ):
+    # eigen decides at each step whether to refresh its eigenbases.
+    refreshes = case.optimizer == "eigen" or case.name == "pretrained"
+    has_inner_loop = case.section in ("outer_step", "sweep")
+    if has_inner_loop and not refreshes and figures.get("host_waits", 0) > 1:
         found.append(f"it waits for the host {figures['host_waits']:.0f} times")
     return found
 

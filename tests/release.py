@@ -29,6 +29,7 @@ MODELS = {
     "vectors": {"a": (), "b": (3,), "c": (7,), "d": (1, 5)},
     "matrices": {"b": (4,), "tall": (5, 4), "u": (4, 4), "v": (4, 4), "wide": (4, 130)},
     "convolution": {"b": (5,), "kernel": (2, 1, 3, 5), "out": (2, 1)},
+    "long": {"b": (4,), "w": (5, 4)},  # some decays take effect only after 40 steps
 }
 OPTIONS = {"velo": {"lstm_size": 8, "mlps": 4}, "celo": {"lstm_size": 8}}
 OTHERS = ("mlp", "adafac_mlp", "rnn_mlp", "nn_adam", "velo", "celo", "celo2")
@@ -84,7 +85,7 @@ def flags(help_text):
 
 
 def path_of(name, model):
-    """The parameters' distance from their start, after each of 24 steps of a run of 20."""
+    """The parameters' distance from their start, after each step, until past the run's end."""
     if name == "pretrained":
         optimizer = metaopt.pretrained(weight_decay=0.5 if model == "convolution" else 0.0)
     elif name in metaopt.learned.names():
@@ -93,10 +94,12 @@ def path_of(name, model):
     else:
         optimizer = metaopt.baselines.get(name, learning_rate=0.01)
     shapes = MODELS.get(model, MIXED)
-    start, drift, noise = random_tree(shapes), random_tree(shapes, 1), random_tree(shapes, 2, (24,))
+    horizon = 100 if model == "long" else 20
+    start, drift = random_tree(shapes), random_tree(shapes, 1)
+    noise = random_tree(shapes, 2, steps=(horizon * 6 // 5,))
     start = jax.tree.map(lambda x: np.float32(0.3 * x), start)
     grads = jax.tree.map(lambda p, d, n: 0.5 * (p + d) + n, start, drift, noise)
-    return jax.tree.map(np.subtract, trajectory(optimizer, start, grads, num_steps=20), start)
+    return jax.tree.map(np.subtract, trajectory(optimizer, start, grads, horizon), start)
 
 
 def record():
