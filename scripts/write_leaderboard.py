@@ -80,7 +80,8 @@ page = [
     "[Benchmarking](benchmarking.md#method) explains the columns. `metaopt report baselines/NAME` "
     "gives\nthe full report, and `scripts/write_leaderboard.py` rewrites this page.",
     "These figures were measured with version 0.1.0's scoring, which samples its evaluation "
-    "batches.\nA new run scores each validation and test row once, so those losses will differ.",
+    "batches.\nA new run scores each validation and test row once, so those losses will differ.\n"
+    "That version also averaged schedule-free AdamW wrongly during its warm-up.",
     section(
         "Held-out tasks",
         ["held_out", "celo"],
