@@ -5,7 +5,7 @@ import collections
 import jax
 import numpy as np
 import pytest
-from helpers import random_tree
+from helpers import assert_close, random_tree
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from test_every_optimizer import EVERY, build
 
@@ -94,3 +94,14 @@ def test_splitting_changes_no_step(axis_type):
     )
     for key in whole:
         np.testing.assert_allclose(split.params[key], whole[key], atol=1e-5)
+
+
+def test_a_split_step_can_be_mapped_and_differentiated():
+    params, grad = on_mesh(PARAMS, AxisType.Auto), on_mesh(GRAD, AxisType.Auto)
+
+    def moved(rate, params):
+        tx = baselines.SGDM(rate).as_optax()
+        return tx.update(grad, tx.init(params), params)[0]["a"].sum()
+
+    slopes = jax.jit(jax.vmap(jax.grad(moved), (0, None)))(jax.numpy.ones(2), params)
+    assert_close(slopes, -GRAD["a"].sum(), 1e-4)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from metaopt._util.sharding_groups import split_like
 from metaopt._util.trees import Tree
 
 # Splitting fewer entries than this saves nothing, and costs a collective at every step.
@@ -149,8 +150,7 @@ def _tie(tree: Tree, likes: Sequence[jax.Array | None]) -> Tree:
             return leaf
         if not isinstance(leaf, jax.core.Tracer) and not isinstance(like, jax.core.Tracer):
             return jax.device_put(leaf, like.sharding)
-        # The compiler spreads a split through a select, before simplifying it away.
-        return jnp.where(False, like.astype(leaf.dtype), leaf)
+        return split_like(leaf, like)
 
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, map(tie, leaves, likes))
