@@ -51,8 +51,8 @@ class Case(NamedTuple):
     section: Section
     name: str
     devices: int = 1
-    optimizer: str = "adafac_mlp"
-    """What an outer step meta-trains."""
+    optimizer: str = "mlp"
+    """What an outer step meta-trains. This one compiles soonest."""
 
 
 CASES = [
@@ -60,6 +60,7 @@ CASES = [
     *(Case("update", name) for name in metaopt.learned.names()),
     *(Case("matrices", name) for name in ("eigen", "adafac_mlp", "velo")),
     *(Case("outer_step", name, n) for name in metaopt.estimators.names() for n in (1, 8)),
+    Case("outer_step", "pes", 1, optimizer="adafac_mlp"),
     Case("outer_step", "nres", 8, optimizer="eigen"),
     *(Case("sweep", name, 8) for name in ("adamw", "pretrained")),
 ]

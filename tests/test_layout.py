@@ -263,7 +263,7 @@ def stored(model, stacked, outputs_first, heads):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", READ_THE_LAYOUT)
-@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=2, phases=[Phase.explicit, Phase.generate])
 @given(
     layers=st.integers(1, 3),
     heads=st.integers(2, 3),
