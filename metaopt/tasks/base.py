@@ -40,6 +40,8 @@ class TaskFamily(abc.ABC):
     """For streamed data: how many steps one chunk serves."""
     layout: "Layout | None" = None
     """How optimizers see the parameters. Without one, it is inferred from names and shapes."""
+    num_steps: int | None = None
+    """The task's own step budget, which is used unless a benchmark or a recipe gives one."""
 
     @property
     def data(self) -> Tree:
