@@ -46,12 +46,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)
-        from metaopt.cli import commands  # imports JAX
+        from metaopt.cli import commands, training  # they import JAX
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(
                 f"warning: {message}", file=sys.stderr
             )
+            if name in training.COMMANDS:
+                return training.COMMANDS[name](rest)
             return commands.run(name, rest)
     except (MetaoptError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,13 +15,10 @@ from metaopt._config.settings import Settings
 from metaopt._util import files, processes
 from metaopt.cli import flags
 
-_STOPPED_EARLY = 130
 _Folder = Annotated[str, arg(metavar="DIR")]
 
 
 def run(name: str, arguments: list[str]) -> int:
-    if name == "train":
-        return _train(arguments)
     if name == "benchmark":
         return _benchmark(arguments)
     simple: dict[str, Callable[..., int]] = {
@@ -34,24 +30,13 @@ def run(name: str, arguments: list[str]) -> int:
     return tyro.cli(simple[name], args=arguments, prog=f"metaopt {name}")
 
 
-def _prepare(command: str, kind: type[Settings], arguments: list[str]) -> tuple[Any, Path]:
+def prepare(command: str, kind: type[Settings], arguments: list[str]) -> tuple[Any, Path]:
     file, out, hosts, given = flags.parse(command, kind, arguments)
     settings: Any = kind.of(file, given)
     wanted = settings.devices and -(-settings.devices // max(hosts.processes or 1, 1))
     metaopt.devices.configure(cpu_devices=wanted)
     metaopt.devices.connect(**dataclasses.asdict(hosts))
     return settings, files.expand(out)
-
-
-def _train(arguments: list[str]) -> int:
-    recipe, out = _prepare("train", metaopt.Recipe, arguments)
-    result = metaopt.train(recipe, out=out)
-    if not result.finished:
-        print(f"Saved at outer step {result.step}. The same command continues.", file=sys.stderr)
-        return _STOPPED_EARLY
-    if processes.is_main_process():
-        print(f"Saved {result.out / 'optimizer.safetensors'} after {result.step} outer steps.")
-    return 0
 
 
 def _show(results: "metaopt.benchmark.Results", folder: Path) -> int:
@@ -64,7 +49,7 @@ def _show(results: "metaopt.benchmark.Results", folder: Path) -> int:
 
 
 def _benchmark(arguments: list[str]) -> int:
-    settings, out = _prepare("benchmark", metaopt.benchmark.Settings, arguments)
+    settings, out = prepare("benchmark", metaopt.benchmark.Settings, arguments)
     return _show(metaopt.benchmark.run(settings, out=out), out)
 
 
