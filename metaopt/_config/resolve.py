@@ -161,7 +161,7 @@ def optimizer(source: files.PathLike | Optimizer) -> NamedOptimizer:
     target, options = specs.parse(os.fspath(source))
     label = str(options.pop("label", None) or canonical(os.fspath(source)))
     name, known = target.lower(), [*registry.all_names(), *learned.names(), "pretrained"]
-    if name in known and (Path(target) / weights.FILE_NAME).exists():
+    if (name in known or weights.shipped(name)) and (Path(target) / weights.FILE_NAME).exists():
         raise MetaoptError(
             f"{target!r} is both an optimizer's name and a run's folder here. Write ./{target} for "
             "the run, or rename the folder."
@@ -190,7 +190,7 @@ def optimizer(source: files.PathLike | Optimizer) -> NamedOptimizer:
 
 def is_weights(target: str) -> bool:
     path = files.expand(target)
-    return target.lower() == "pretrained" or path.exists() or bool(path.suffix or path.parts[1:])
+    return bool(weights.shipped(target) or path.exists() or path.suffix or path.parts[1:])
 
 
 def stored_weights(spec: specs.Spec, architecture: Any = None) -> weights.Weights:
@@ -198,8 +198,7 @@ def stored_weights(spec: specs.Spec, architecture: Any = None) -> weights.Weight
     options = dict(spec.options)
     if (target := options.pop("architecture", None)) is not None:
         architecture = user_code.load_object(str(target), "optimizer")
-    path = weights.PRETRAINED if spec.target.lower() == "pretrained" else files.expand(spec.target)
-    return weights.read(path, architecture, **options)
+    return weights.read(weights.shipped(spec.target) or spec.target, architecture, **options)
 
 
 def estimator(source: str | estimators.Estimator, **defaults: Any) -> estimators.Estimator:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +21,10 @@ from metaopt.learned import registry
 
 FORMAT_VERSION = 1
 FILE_NAME = "optimizer.safetensors"
-PRETRAINED = Path(__file__).with_name("pretrained.safetensors")
-"""The weight file of the shipped optimizer, which `pretrained` loads."""
+VERSIONS = {1: Path(__file__).with_name("pretrained.safetensors")}
+"""The weight file of each version of the shipped optimizer. A version's steps never change."""
+PRETRAINED = VERSIONS[max(VERSIONS)]
+"""The weight file of the shipped optimizer's newest version."""
 MOST_BYTES = 1 << 30
 
 
@@ -93,7 +97,8 @@ def load(path: files.PathLike, architecture: Any = None, **options: Any) -> Opti
     """The optimizer in a weight file, or in a run's folder.
 
     Args:
-        path: The file or the folder.
+        path: The file or the folder. Where there is none of that name, `"pretrained"` and
+            `"pretrained@1"` are the shipped optimizer.
         architecture: For your own architecture, its class or an instance: a file never causes code
             to be imported.
         **options: Replace the architecture's stored options.
@@ -109,7 +114,9 @@ def load(path: files.PathLike, architecture: Any = None, **options: Any) -> Opti
     return stored.architecture.opt_fn(stored.theta)
 
 
-def pretrained(weight_decay: float = 0.0, step_size: float = 1.0) -> Optimizer:
+def pretrained(
+    weight_decay: float = 0.0, step_size: float = 1.0, *, version: int | None = None
+) -> Optimizer:
     """The shipped optimizer. It needs `num_steps`, and no tuning.
 
     Each matrix's momentum is whitened in the eigenbasis of its gradients, and orthogonalised. The
@@ -121,6 +128,8 @@ def pretrained(weight_decay: float = 0.0, step_size: float = 1.0) -> Optimizer:
         weight_decay: The decay that each matrix gets over the whole run: at 1, weights without a
             gradient shrink by a factor of e.
         step_size: Multiplies its steps.
+        version: By default the newest. A version's steps never change, so name one in an experiment
+            that must repeat. Its SPEC is `pretrained@1`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -136,14 +145,27 @@ def pretrained(weight_decay: float = 0.0, step_size: float = 1.0) -> Optimizer:
 
         Jordan et al., Muon: an optimizer for hidden layers in neural networks, 2024.
     """
-    return load(PRETRAINED, weight_decay=weight_decay, step_size=step_size)
+    return load(_file_of(version), weight_decay=weight_decay, step_size=step_size)
+
+
+def shipped(name: str) -> Path | None:
+    """The weight file that `pretrained` or `pretrained@VERSION` names. None for any other name."""
+    match = re.fullmatch(r"pretrained(?:@(\w*|[\d.]+))?", name.lower())
+    return _file_of(match[1]) if match else None
+
+
+def _file_of(version: int | str | None) -> Path:
+    by_name = {str(number): path for number, path in VERSIONS.items()}
+    if version is not None and str(version) not in by_name:
+        raise MetaoptError(f"pretrained has no version {version!r}; it has {', '.join(by_name)}.")
+    return by_name.get(str(version), PRETRAINED)
 
 
 def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weights:
     """The architecture, theta and provenance in a weight file, or in a run's folder.
 
     Args:
-        path: The file or the folder. `learned.PRETRAINED` is the shipped optimizer's.
+        path: As for `load`. `learned.PRETRAINED` is the shipped optimizer's file.
         architecture: As for `load`.
         **options: As for `load`.
 
@@ -152,6 +174,8 @@ def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weig
         >>> learned.read(learned.PRETRAINED).provenance["recipe"]["estimator"]
         'full_es'
     """
+    if isinstance(path, str) and not os.path.exists(path):
+        path = shipped(path) or path
     path = files.expand(path)
     path = path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
