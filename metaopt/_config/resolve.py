@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -152,14 +152,23 @@ def architecture(source: str | LearnedOptimizer) -> LearnedOptimizer:
     return learned.get(spec.target, **spec.options)
 
 
-def optimizer(source: files.PathLike | Optimizer) -> NamedOptimizer:
-    """A baseline, an architecture, `pretrained`, a weight file, a run's folder or `file.py`."""
+def optimizer(
+    source: files.PathLike | Optimizer,
+    values: Mapping[str, Any] | None = None,
+    is_rate_open: bool = False,
+) -> NamedOptimizer:
+    """A baseline, an architecture, `pretrained`, a weight file, a run's folder or `file.py`.
+
+    `values`, which may be traced, replace options of the SPEC. With `is_rate_open`, a baseline's
+    `learning_rate` is one that a benchmark will choose.
+    """
     if isinstance(source, Optimizer):
         return NamedOptimizer(source.name, ready=source)
     if not isinstance(source, str | os.PathLike):
         raise MetaoptError(f"An optimizer must be a SPEC or a base.Optimizer; got {source!r}.")
     target, options = specs.parse(os.fspath(source))
     label = str(options.pop("label", None) or canonical(os.fspath(source)))
+    options |= values or {}
     name, known = target.lower(), [*registry.all_names(), *learned.names(), "pretrained"]
     if (name in known or weights.shipped(name)) and (Path(target) / weights.FILE_NAME).exists():
         raise MetaoptError(
@@ -167,7 +176,7 @@ def optimizer(source: files.PathLike | Optimizer) -> NamedOptimizer:
             "the run, or rename the folder."
         )
     if name in registry.all_names():
-        if options.keys() & _RATE_OPTIONS:
+        if options.keys() & _RATE_OPTIONS and not is_rate_open:
             return NamedOptimizer(label, ready=registry.get(name, **options))
         return NamedOptimizer(label, name=name, options=options)
     options, wrapping = registry.split_wrapper_options(options)

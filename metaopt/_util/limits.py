@@ -56,6 +56,10 @@ def check(name: str, value: Any, annotation: Any) -> None:
         check(name, value, parts[0])
 
 
+def is_decay(annotation: Any) -> bool:
+    return annotation is _check_decay or any(map(is_decay, typing.get_args(annotation)))
+
+
 def check_fields(instance: Any) -> None:
     """Applies the limits of each field of a dataclass. Call it from `__post_init__`."""
     for name, annotation in annotations(type(instance)).items():

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import re
 from typing import Any, ClassVar
 
 import jax
@@ -25,6 +26,8 @@ _SECOND_MOMENTS = {
     optax.contrib.ScaleByAdemamixState: "nu",
     optax.contrib.ProdigyState: "exp_avg_sq",
 }
+# Stored results hold names, from before these options existed.
+_UNUSED_OPTIONS = re.compile("_(embedding|outer)ratefactorNone|_onesidedembeddingsFalse")
 _SHORT_NAMES = {
     "learning_rate": "lr",
     "momentum": "m",
@@ -90,7 +93,7 @@ class Baseline(Optimizer):
 
     @property
     def name(self) -> str:
-        return describe(self, _SHORT_NAMES).removesuffix("_embeddingratefactorNone")
+        return _UNUSED_OPTIONS.sub("", describe(self, _SHORT_NAMES))
 
     @property
     def needs_num_steps(self) -> bool:  # type: ignore[override]

@@ -1,7 +1,7 @@
 """The classic optimizers, with the signatures and defaults of google/learned_optimization."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -274,6 +274,7 @@ class AdamW(Baseline):
         weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
             vectors are spared.
         mask: Which tensors are decayed: a tree of booleans, or a function that gives one.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
 
     Examples:
         >>> from metaopt.baselines import AdamW
@@ -296,12 +297,20 @@ class AdamW(Baseline):
     mu_dtype: DTypeLike | None = None
     weight_decay: NonNegative = 1e-4
     mask: roles.Mask = None
+    outer_rate_factor: NonNegative | None = field(default=None, kw_only=True)
 
     accepts_complex = True
     space = around(0.01, b1=MOMENTUM, b2=SECOND_MOMENT, weight_decay=WEIGHT_DECAY)
+    _nesterov = False
 
     def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-        return optax.adamw(rate, **self._with_decay_mask("mask"))
+        adam = self.b1, self.b2, self.eps, self.eps_root, self.mu_dtype
+        return optax.chain(
+            optax.scale_by_adam(*adam, nesterov=self._nesterov),
+            *roles.scale_outer(self.layout, self.outer_rate_factor),
+            optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout, self.mask)),
+            optax.scale_by_learning_rate(rate),
+        )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Each matrix of the layout is cut into blocks of at most `block_size` a side. Vec
 
 import abc
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -14,17 +14,19 @@ import optax
 
 from metaopt._cpu.linalg import decompose
 from metaopt._util.control import only_when
-from metaopt._util.limits import Count, Decay, NonNegative
+from metaopt._util.limits import Count, Decay, Flag, NonNegative
 from metaopt._util.trees import Tree
 from metaopt.baselines import roles
 from metaopt.baselines.baseline import TINY, Baseline, bounded, norm
 from metaopt.baselines.schedules import Rate
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, around
-from metaopt.layout import View
+from metaopt.layout import Layout, View
 
 _RELATIVE_DAMPING = 1e-6
 
-Sides = tuple[jax.Array, jax.Array]
+Side = jax.Array | None
+"""None for a side that is not preconditioned."""
+Sides = tuple[Side, Side]
 
 
 class _Block(NamedTuple):
@@ -43,24 +45,54 @@ _State = tuple[jax.Array, list[_Block]]
 """The steps taken, and each tensor's blocks. Users' checkpoints hold it as a plain tuple."""
 
 
-def _grid(view: View, block_size: int) -> tuple[int, int, int, int]:
-    """Blocks down, rows in a block, blocks across, columns in a block."""
-    down, across = math.ceil(view.inputs / block_size), math.ceil(view.outputs / block_size)
-    return down, math.ceil(view.inputs / down), across, math.ceil(view.outputs / across)
+class _Grid(NamedTuple):
+    """How a tensor's matrices are cut into blocks."""
+
+    view: View
+    down: int
+    across: int
+    is_preconditioned: tuple[bool, bool] = (True, True)
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        return math.ceil(self.view.inputs / self.down), math.ceil(self.view.outputs / self.across)
+
+    def to_blocks(self, tensor: jax.Array) -> jax.Array:
+        (view, down, across, _), (rows, columns) = self, self.block_shape
+        padding = (0, 0), (0, down * rows - view.inputs), (0, across * columns - view.outputs)
+        padded = jnp.pad(view.to_matrices(tensor), padding)
+        return padded.reshape(-1, rows, across, columns).swapaxes(1, 2).reshape(-1, rows, columns)
+
+    def from_blocks(self, blocks: jax.Array) -> jax.Array:
+        (view, down, across, _), (rows, columns) = self, self.block_shape
+        padded = blocks.reshape(-1, across, rows, columns).swapaxes(1, 2)
+        padded = padded.reshape(view.stack, down * rows, across * columns)
+        return view.from_matrices(padded[:, : view.inputs, : view.outputs])
 
 
-def _to_blocks(tensor: jax.Array, view: View, block_size: int) -> jax.Array:
-    down, rows, across, columns = _grid(view, block_size)
-    padding = (0, 0), (0, down * rows - view.inputs), (0, across * columns - view.outputs)
-    padded = jnp.pad(view.to_matrices(tensor), padding)
-    return padded.reshape(-1, rows, across, columns).swapaxes(1, 2).reshape(-1, rows, columns)
+def rotate(left: Side, x: jax.Array, right: Side) -> jax.Array:
+    """left' x right."""
+    x = x if left is None else left.T @ x
+    return x if right is None else x @ right
 
 
-def _from_blocks(blocks: jax.Array, view: View, block_size: int) -> jax.Array:
-    down, rows, across, columns = _grid(view, block_size)
-    padded = blocks.reshape(-1, across, rows, columns).swapaxes(1, 2)
-    padded = padded.reshape(view.stack, down * rows, across * columns)
-    return view.from_matrices(padded[:, : view.inputs, : view.outputs])
+def unrotate(left: Side, x: jax.Array, right: Side) -> jax.Array:
+    """left x right'."""
+    x = x if left is None else left @ x
+    return x if right is None else x @ right.T
+
+
+def eigenvectors(statistics: Sides) -> Sides:
+    """Of each side, from the largest eigenvalue down."""
+    return jax.tree.map(lambda side: decompose(jnp.linalg.eigh, side)[1][:, ::-1], statistics)
+
+
+def grams(for_left: jax.Array, for_right: jax.Array, like: Sides) -> Sides:
+    """x x' for each side that `like` has."""
+    return (
+        None if like[0] is None else for_left @ for_left.T,
+        None if like[1] is None else for_right @ for_right.T,
+    )
 
 
 @dataclass(frozen=True)
@@ -74,6 +106,8 @@ class _Kronecker(Baseline):
     update_every: Count = 10
     block_size: Count = 256
     embedding_rate_factor: NonNegative | None = None
+    outer_rate_factor: NonNegative | None = field(default=None, kw_only=True)
+    one_sided_embeddings: Flag = field(default=False, kw_only=True)
 
     space = around(
         0.01, b1=MOMENTUM, b2=SECOND_MOMENT, shampoo_beta=MOMENTUM, weight_decay=WEIGHT_DECAY
@@ -84,7 +118,7 @@ class _Kronecker(Baseline):
         """The direction for one block, at step `count` from 1."""
 
     def _statistics(self, grad: jax.Array, block: _Block) -> Sides:
-        products = grad @ grad.T, grad.T @ grad
+        products = grams(grad, grad.T, block.statistics)
         return optax.tree.update_moment(products, block.statistics, self.shampoo_beta, 1)
 
     def _adam(self, momentum: jax.Array, second_moment: jax.Array, count: jax.Array) -> jax.Array:
@@ -102,27 +136,45 @@ class _Kronecker(Baseline):
     ) -> tuple[jax.Array, _Block]:
         step, block = self._step(bounded(grad), block, count)
         # A row or column that has had no gradient would move by rounding errors, normalised.
-        rows, columns = (jnp.diagonal(side) != 0 for side in block.statistics)
+        rows, columns = (
+            jnp.ones(1, bool) if side is None else jnp.diagonal(side) != 0
+            for side in block.statistics
+        )
         return jnp.where(rows[:, None] & columns[None], step, 0), block
 
     def _second_moment_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         return rows, columns
 
+    def _grids(self, tree: Tree) -> list[_Grid]:
+        layout = self.layout or Layout() if self.one_sided_embeddings else self.layout
+        grids = []
+        for view in roles.matrix_views(layout, tree):
+            down, across = (math.ceil(n / self.block_size) for n in (view.inputs, view.outputs))
+            is_embedding = self.one_sided_embeddings and view.role in roles.EMBEDDING_ROLES
+            if not (is_embedding and down * across > 1):
+                grids.append(_Grid(view, down, across))
+            elif view.inputs >= view.outputs:
+                grids.append(_Grid(view, 1, across, (False, True)))
+            else:
+                grids.append(_Grid(view, down, 1, (True, False)))
+        return grids
+
     def _on_matrices(self) -> optax.GradientTransformation:
-        def start(param: jax.Array, view: View) -> _Block:
-            down, rows, across, columns = _grid(view, self.block_size)
+        def start(param: jax.Array, grid: _Grid) -> _Block:
+            (view, down, across, (has_left, has_right)), (rows, columns) = grid, grid.block_shape
 
             def zeros(*shape: int) -> jax.Array:
                 return jnp.zeros((view.stack * down * across, *shape), param.dtype)
 
             def sides() -> Sides:
-                return zeros(rows, rows), zeros(columns, columns)
+                left = zeros(rows, rows) if has_left else None
+                return left, zeros(columns, columns) if has_right else None
 
             second_moment = zeros(*self._second_moment_shape(rows, columns))
             return _Block(zeros(rows, columns), second_moment, sides(), sides())
 
         def init(params: Tree) -> _State:
-            blocks = map(start, jax.tree.leaves(params), roles.matrix_views(self.layout, params))
+            blocks = map(start, jax.tree.leaves(params), self._grids(params))
             return jnp.zeros((), jnp.int32), list(blocks)
 
         def update(grads: Tree, state: _State, params: Tree = None) -> tuple[Tree, _State]:
@@ -131,10 +183,9 @@ class _Kronecker(Baseline):
             leaves, structure = jax.tree.flatten(grads)
             steps, blocks = [], []
             step_each = jax.jit(jax.vmap(self._guarded_step, (0, 0, None)))  # one trace a shape
-            views = roles.matrix_views(self.layout, grads)
-            for grad, view, old in zip(leaves, views, old_blocks, strict=True):
-                step, new = step_each(_to_blocks(grad, view, self.block_size), old, count)
-                steps.append(_from_blocks(step, view, self.block_size))
+            for grad, grid, old in zip(leaves, self._grids(grads), old_blocks, strict=True):
+                step, new = step_each(grid.to_blocks(grad), old, count)
+                steps.append(grid.from_blocks(step))
                 blocks.append(new)
             return jax.tree.unflatten(structure, steps), (count, blocks)
 
@@ -147,16 +198,17 @@ class _Kronecker(Baseline):
             rules["embedding"] = optax.chain(adam, optax.scale(self.embedding_rate_factor))
         return optax.chain(
             roles.partition(self.layout, rules, vector="vector", matrix="matrix"),
+            *roles.scale_outer(self.layout, self.outer_rate_factor),
             optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)),
             optax.scale_by_learning_rate(rate),
         )
 
 
-def _inverse_fourth_root(statistic: jax.Array) -> jax.Array:
+def _inverse_root(statistic: jax.Array, degree: int) -> jax.Array:
     """Up to a factor, which grafting removes."""
     values, vectors = decompose(jnp.linalg.eigh, statistic / (jnp.trace(statistic) + TINY))
     damped = jnp.maximum(values, 0) + _RELATIVE_DAMPING
-    return (vectors * damped[None] ** -0.25) @ vectors.T
+    return (vectors * damped[None] ** (-1 / degree)) @ vectors.T
 
 
 @dataclass(frozen=True)
@@ -181,6 +233,9 @@ class Shampoo(_Kronecker):
         block_size: Longer sides are cut into blocks of at most this length.
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             rate.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
+        one_sided_embeddings: An embedding or a head that is longer than `block_size` is not cut,
+            and is preconditioned only on its shorter side.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -201,12 +256,13 @@ class Shampoo(_Kronecker):
         momentum = optax.tree.update_moment(grad, block.momentum, self.b1, 1)
         second_moment = optax.tree.update_moment(grad, block.second_moment, self.b2, 2)
         statistics = self._statistics(grad, block)
+        degree = 2 * len(jax.tree.leaves(statistics))
         left, right = only_when(
             self._is_refresh(count),
-            lambda _: jax.tree.map(_inverse_fourth_root, statistics),
+            lambda _: jax.tree.map(lambda side: _inverse_root(side, degree), statistics),
             block.factors,
         )
-        direction = left @ momentum @ right
+        direction = rotate(None, unrotate(left, momentum, None), right)
         step = direction / norm(direction) * norm(self._adam(momentum, second_moment, count))
         return step, _Block(momentum, second_moment, statistics, (left, right))
 
@@ -233,6 +289,9 @@ class SOAP(_Kronecker):
         block_size: Longer sides are cut into blocks of at most this length.
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             rate.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
+        one_sided_embeddings: An embedding or a head that is longer than `block_size` is not cut,
+            and is preconditioned only on its shorter side.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -251,25 +310,25 @@ class SOAP(_Kronecker):
     def _step(self, grad: jax.Array, block: _Block, count: jax.Array) -> tuple[jax.Array, _Block]:
         left, right = block.factors  # zero on the first step, and so is the update
         momentum = optax.tree.update_moment(grad * (count > 1), block.momentum, self.b1, 1)
-        rotated = left.T @ grad @ right
+        rotated = rotate(left, grad, right)
         second_moment = optax.tree.update_moment(rotated, block.second_moment, self.b2, 2)
-        adam = self._adam(left.T @ momentum @ right, second_moment, jnp.maximum(count - 1, 1))
+        adam = self._adam(rotate(left, momentum, right), second_moment, jnp.maximum(count - 1, 1))
         statistics = self._statistics(grad, block)
 
-        def first_basis(_: object) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-            return second_moment, tuple(
-                decompose(jnp.linalg.eigh, side)[1][:, ::-1] for side in statistics
-            )
+        def first_basis(_: object) -> tuple[jax.Array, Sides]:
+            return second_moment, eigenvectors(statistics)
 
-        def iterate(_: object) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-            moment, bases = second_moment, []
+        def iterate(_: object) -> tuple[jax.Array, tuple[Side, ...]]:
+            moment, bases = second_moment, list(block.factors)
             for axis, (statistic, basis) in enumerate(zip(statistics, block.factors, strict=True)):
+                if statistic is None or basis is None:
+                    continue
                 product = statistic @ basis
                 order = jnp.argsort(-jnp.sum(basis * product, 0))
                 moment = jnp.take(moment, order, axis)
-                bases.append(decompose(jnp.linalg.qr, product[:, order])[0])
+                bases[axis] = decompose(jnp.linalg.qr, product[:, order])[0]
             return moment, tuple(bases)
 
         kept = only_when(count == 1, first_basis, (second_moment, block.factors))
         second_moment, factors = only_when((count > 1) & self._is_refresh(count), iterate, kept)
-        return left @ adam @ right.T, _Block(momentum, second_moment, statistics, factors)
+        return unrotate(left, adam, right), _Block(momentum, second_moment, statistics, factors)

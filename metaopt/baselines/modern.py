@@ -1,6 +1,6 @@
 """Recent optimizers that optax provides, or that are a few lines on top of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import jax
@@ -36,6 +36,7 @@ class NAdamW(AdamW):
         weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
             vectors are spared.
         mask: Which tensors are decayed: a tree of booleans, or a function that gives one.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
 
     Examples:
         >>> from metaopt.baselines import NAdamW
@@ -50,8 +51,7 @@ class NAdamW(AdamW):
         Dozat, Incorporating Nesterov Momentum into Adam, 2016.
     """
 
-    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-        return optax.nadamw(rate, **self._with_decay_mask("mask"))
+    _nesterov = True
 
 
 @dataclass(frozen=True)
@@ -170,6 +170,7 @@ class ScheduleFreeAdamW(Baseline):
         eps: Added to the denominator.
         weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
             vectors are spared.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
 
     Examples:
         >>> from metaopt.baselines import ScheduleFreeAdamW
@@ -189,6 +190,7 @@ class ScheduleFreeAdamW(Baseline):
     b2: Decay = 0.999
     eps: NonNegative = 1e-8
     weight_decay: NonNegative = 0.0
+    outer_rate_factor: NonNegative | None = field(default=None, kw_only=True)
 
     averages_params = True
     space = around(0.03, b1=MOMENTUM, b2=SECOND_MOMENT, weight_decay=WEIGHT_DECAY)
@@ -200,6 +202,7 @@ class ScheduleFreeAdamW(Baseline):
     def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         adamw = optax.chain(
             optax.scale_by_rms(self.b2, self.eps, eps_in_sqrt=False, bias_correction=True),
+            *roles.scale_outer(self.layout, self.outer_rate_factor),
             optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)),
             optax.scale_by_learning_rate(rate),
         )
@@ -286,6 +289,7 @@ class SAM(AdamW):
             vectors are spared.
         mask: Which tensors are decayed: a tree of booleans, or a function that gives one.
         rho: How far uphill the second gradient is taken.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
 
     Examples:
         >>> from metaopt.baselines import SAM
@@ -312,9 +316,7 @@ class SAM(AdamW):
             return extra["grad_fn"](optax.tree.add_scale(params, length, grad)), state
 
         second_gradient = optax.GradientTransformationExtraArgs(optax.identity().init, uphill)
-        return optax.chain(
-            second_gradient, optax.adamw(rate, **self._with_decay_mask("mask", "rho"))
-        )
+        return optax.chain(second_gradient, super()._rule(rate))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,7 @@ class Muon(Baseline):
         eps: Added to Adam's denominator, and to a matrix's norm.
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             rate.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -64,6 +65,7 @@ class Muon(Baseline):
     b2: Decay = 0.999
     eps: NonNegative = 1e-8
     embedding_rate_factor: NonNegative | None = None
+    outer_rate_factor: NonNegative | None = field(default=None, kw_only=True)
 
     space = around(0.02, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY)
 
@@ -107,19 +109,23 @@ class Muon(Baseline):
             nesterov = optax.tree.update_moment(corrected(grads, beta, count), ahead, beta, 1)
             return self._directions(nesterov), state._replace(count=count, mu=mu)
 
+        outer = roles.scale_outer(self.layout, self.outer_rate_factor)
+        adam = optax.nadamw(rate, self.b1, self.b2, self.eps, weight_decay=0.0)
         rules = {
             "muon": optax.chain(
                 optax.GradientTransformation(optax.contrib.scale_by_muon().init, update),
                 optax.identity(),  # keeps the state's structure that of optax.contrib.muon
+                *outer,
                 optax.add_decayed_weights(self.weight_decay),
                 optax.scale_by_learning_rate(rate),
             ),
-            "adam": optax.nadamw(rate, self.b1, self.b2, self.eps, weight_decay=0.0),
+            "adam": optax.chain(adam, *outer) if outer else adam,
         }
         if self.embedding_rate_factor is not None:
             rules["embedding"] = optax.chain(
                 optax.scale_by_adam(self.b1, self.b2, self.eps, nesterov=True),
                 optax.scale(self.embedding_rate_factor),
+                *outer,
                 optax.add_decayed_weights(self.weight_decay),
                 optax.scale_by_learning_rate(rate),
             )

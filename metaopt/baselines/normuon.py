@@ -48,6 +48,7 @@ class NorMuon(Muon):
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             rate.
         neuron_beta: The decay of v.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -86,7 +87,7 @@ class NorMuon(Muon):
         return optax.GradientTransformation(init, update)
 
     def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-        muon = Muon(1.0, **self._others("weight_decay", "neuron_beta"))
+        muon = Muon(1.0, **self._others("weight_decay", "neuron_beta", "outer_rate_factor"))
         rules = {"matrix": self._by_neuron(), "vector": optax.identity()}
         if self.embedding_rate_factor is not None:
             rules["embedding"] = optax.identity()
@@ -94,6 +95,7 @@ class NorMuon(Muon):
             as_optax(muon, None, self.layout),
             optax.scale(-1.0),  # from a step at rate 1 to its direction
             roles.partition(self.layout, rules, vector="vector", matrix="matrix"),
+            *roles.scale_outer(self.layout, self.outer_rate_factor),
             optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)),
             optax.scale_by_learning_rate(rate),
         )

@@ -11,13 +11,8 @@ from metaopt._util.control import only_when
 from metaopt._util.limits import Count, Decay, NonNegative, Positive
 from metaopt._util.trees import Tree
 from metaopt.baselines import roles
-from metaopt.baselines.kronecker import Sides, _Block, _Kronecker
+from metaopt.baselines.kronecker import _Block, _Kronecker, eigenvectors, grams, rotate, unrotate
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, Range, around
-
-
-def _eigenvectors(statistics: Sides) -> Sides:
-    """Of each side, from the largest eigenvalue down."""
-    return jax.tree.map(lambda side: decompose(jnp.linalg.eigh, side)[1][:, ::-1], statistics)
 
 
 def _floored(eigenvalues: jax.Array) -> jax.Array:
@@ -50,6 +45,9 @@ class KLShampoo(_Kronecker):
             rate.
         initial_eigenvalue: Where the eigenvalues start. Gradient entries far below it make the
             first steps short.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
+        one_sided_embeddings: An embedding or a head that is longer than `block_size` is not cut,
+            and is preconditioned only on its shorter side.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -78,17 +76,20 @@ class KLShampoo(_Kronecker):
         (rows, columns), beta = grad.shape, self.shampoo_beta
         momentum = optax.tree.update_moment(grad, block.momentum, self.b1, 1)
         left, right = only_when(
-            count == 1, lambda _: _eigenvectors((grad @ grad.T, grad.T @ grad)), block.factors
+            count == 1, lambda _: eigenvectors(grams(grad, grad.T, block.factors)), block.factors
         )
         values = jnp.where(count == 1, self.initial_eigenvalue, block.second_moment)
         left_values, right_values = map(_floored, jnp.split(values, [rows]))
 
         # Each side sees the gradient whitened by the other.
-        for_left = grad @ right / jnp.sqrt(columns * right_values)[None]
-        for_right = grad.T @ left / jnp.sqrt(rows * left_values)[None]
-        products = for_left @ for_left.T, for_right @ for_right.T
+        for_left = rotate(None, grad, right) / jnp.sqrt(columns * right_values)[None]
+        for_right = rotate(None, grad.T, left) / jnp.sqrt(rows * left_values)[None]
+        products = grams(for_left, for_right, block.factors)
         statistics = optax.tree.update_moment(products, block.statistics, beta, 1)
-        diagonals = jnp.sum((left.T @ for_left) ** 2, 1), jnp.sum((right.T @ for_right) ** 2, 1)
+        diagonals = (
+            jnp.sum(rotate(left, for_left, None) ** 2, 1),
+            jnp.sum(rotate(right, for_right, None) ** 2, 1),
+        )
         left_values, right_values = map(
             _floored, optax.tree.update_moment(diagonals, (left_values, right_values), beta, 1)
         )
@@ -102,7 +103,7 @@ class KLShampoo(_Kronecker):
             (left, right),
         )
         scale = jnp.outer(jnp.sqrt(left_values), jnp.sqrt(right_values)) + self.eps
-        step = left @ (left.T @ momentum @ right / scale) @ right.T
+        step = unrotate(left, rotate(left, momentum, right) / scale, right)
         values = jnp.concatenate([left_values, right_values])
         return step, _Block(momentum, values, statistics, (left, right))
 
@@ -135,6 +136,9 @@ class SPlus(_Kronecker):
             vectors' rate.
         vector_rate_factor: Vectors move at this multiple of the rate.
         average_decay: The decay of the average of the weights, which is corrected for its start.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
+        one_sided_embeddings: An embedding or a head that is longer than `block_size` is not cut,
+            and is preconditioned only on its shorter side.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -169,11 +173,11 @@ class SPlus(_Kronecker):
     def _step(self, grad: jax.Array, block: _Block, count: jax.Array) -> tuple[jax.Array, _Block]:
         momentum = optax.tree.update_moment(grad, block.momentum, self.b1, 1)
         left, right = block.factors
-        signs = left @ jnp.sign(left.T @ momentum @ right) @ right.T
+        signs = unrotate(left, jnp.sign(rotate(left, momentum, right)), right)
         step = 2 / sum(grad.shape) * jnp.where(count == 1, jnp.sign(momentum), signs)
         statistics = self._statistics(grad, block)
         bases = only_when(
-            self._is_refresh(count), lambda _: _eigenvectors(statistics), block.factors
+            self._is_refresh(count), lambda _: eigenvectors(statistics), block.factors
         )
         return step, block._replace(momentum=momentum, statistics=statistics, factors=bases)
 
@@ -197,6 +201,7 @@ class SPlus(_Kronecker):
         return optax.chain(
             optax.GradientTransformation(average.init, record),
             roles.partition(self.layout, rules, vector="vector", matrix="matrix"),
+            *roles.scale_outer(self.layout, self.outer_rate_factor),
             optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)),
             optax.scale_by_learning_rate(rate),
         )

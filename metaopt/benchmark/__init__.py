@@ -1,8 +1,9 @@
 """Fair comparison of optimizers: tuning, runs, scores and the report."""
 
+from metaopt.benchmark.candidates import tunable
 from metaopt.benchmark.report.export import report
 from metaopt.benchmark.results import Results
 from metaopt.benchmark.run import run
 from metaopt.benchmark.settings import Settings
 
-__all__ = ["Results", "Settings", "report", "run"]
+__all__ = ["Results", "Settings", "report", "run", "tunable"]

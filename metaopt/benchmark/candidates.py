@@ -1,29 +1,39 @@
 """An optimizer as a benchmark sees it: a function of values that are traced, and may be tuned."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from metaopt._config import resolve
+from metaopt._config import resolve, specs
 from metaopt._util import files
+from metaopt._util.errors import MetaoptError, construct
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, Scalar
-from metaopt.baselines import registry, spaces
+from metaopt.baselines import full_spaces, registry, spaces
 from metaopt.baselines.scaled import Scaled
+from metaopt.baselines.spaces import Choice, Dimensions, Interval
+from metaopt.benchmark import ranges
+from metaopt.benchmark.settings import Search
+from metaopt.benchmark.tuning import RATE, Point
+
+_Tuned = dict[str, Scalar]
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
     label: str
-    build: Callable[[Tree, dict[str, Scalar], Scalar], Optimizer]
+    build: Callable[[Tree, _Tuned, Scalar], Optimizer]
     """From theta, the tuned hyperparameters and the horizon."""
-    space: spaces.Space = dataclasses.field(default_factory=dict)
+    space: Dimensions = dataclasses.field(default_factory=dict)
     """Empty for one that runs as it is."""
     theta: Tree = None
     """An argument and not a constant, so that all weights of one architecture share a compile."""
     is_learned: bool = False
+    search: Search = "grid"
+    """How `space` is searched."""
 
     @staticmethod
     def fixed(label: str, optimizer: Optimizer) -> "Candidate":
@@ -36,37 +46,116 @@ class Candidate:
         theta: Tree,
         wrapping: dict[str, Any] | None = None,
     ) -> "Candidate":
-        def build(theta: Tree, tuned: dict[str, Scalar], num_steps: Scalar) -> Optimizer:
+        def build(theta: Tree, tuned: _Tuned, num_steps: Scalar) -> Optimizer:
             optimizer = architecture.opt_fn(theta)
             if tuned:
-                optimizer = Scaled(optimizer, tuned["learning_rate"])
+                optimizer = Scaled(optimizer, tuned[RATE])
             return registry.wrap(optimizer, wrapping or {})
 
         return Candidate(label, build, theta=jax.device_get(theta), is_learned=True)
 
-    def with_tuned_multiplier(self) -> "Candidate":
-        return dataclasses.replace(self, space=spaces.around(1.0)) if self.is_learned else self
+    def with_tuned_multiplier(self, search: Search) -> "Candidate":
+        if self.space or not self.is_learned:
+            return self
+        space: Dimensions = {RATE: full_spaces.rates(1.0)} if search == "full" else spaces.around(1)
+        return dataclasses.replace(self, space=space, search=search)
 
-    def middle(self) -> dict[str, float]:
-        return {name: span.at(0.5) for name, span in self.space.items()}
+    def given(self, chosen: Point) -> "Candidate":
+        """With these settings no longer open."""
+        return dataclasses.replace(
+            self, build=lambda theta, tuned, steps: self.build(theta, tuned | chosen, steps)
+        )
 
-    def example(self, num_steps: int) -> Optimizer:
-        return self.build(self.theta, self.middle(), num_steps)
+    def middle(self) -> Point:
+        return {
+            name: span.values[0] if isinstance(span, Choice) else spaces.rounded(span.at(0.5))
+            for name, span in self.space.items()
+        }
+
+    def check(self, num_steps: int) -> None:
+        """Names a bad option, or a range that leaves an option's limits, before anything runs."""
+        self.build(self.theta, middle := self.middle(), num_steps)
+        for name, span in self.space.items():
+            for value in span.values if isinstance(span, Choice) else (span.low, span.high):
+                self.build(self.theta, middle | {name: value}, num_steps)
 
 
-def from_source(source: files.PathLike | Optimizer | Candidate) -> Candidate:
+def tunable(label: str, factory: Callable[..., Optimizer], /, **options: Any) -> Candidate:
+    """Your own optimizer with its search space, for the `optimizers` of `benchmark.run`.
+
+    Args:
+        label: Its name in the results.
+        factory: A class or a function that takes `options`, and gives a `base.Optimizer`.
+        **options: As in a SPEC, `"low..high"` and `"low..start..high"` are searched on a log scale,
+            and reach `factory` as traced numbers. `"a|b"` is a choice. Any other value is fixed.
+
+    Examples:
+        >>> from metaopt import baselines, benchmark
+        >>> mine = benchmark.tunable("mine", baselines.SGDM, learning_rate="1e-3..1", momentum=0.5)
+        >>> list(mine.space)
+        ['learning_rate']
+    """
+    space = ranges.in_options(options)
+
+    def build(theta: Tree, tuned: _Tuned, num_steps: Scalar) -> Optimizer:
+        optimizer = construct(label, factory, options | tuned)
+        if not isinstance(optimizer, Optimizer):
+            raise MetaoptError(f"{label} must give a base.Optimizer; got {optimizer!r}.")
+        return optimizer
+
+    owner = factory if isinstance(factory, type) else None
+    return Candidate(label, build, ranges.as_declared(space, owner), search="full")
+
+
+def from_source(
+    source: files.PathLike | Optimizer | Candidate, search: Search = "grid"
+) -> Candidate:
     """A SPEC's option `label` names the optimizer in the results."""
     if isinstance(source, Candidate):
         return source
-    named = resolve.optimizer(source)
-    if named.ready is not None:
-        return Candidate.fixed(named.label, named.ready)
-    if named.architecture is not None:
+    is_spec = isinstance(source, str | os.PathLike)
+    own = ranges.in_options(specs.parse(os.fspath(source)).options) if is_spec else {}  # type: ignore[arg-type]
+    first = {k: s.low if isinstance(s, Interval) else s.values[0] for k, s in own.items()}
+    # A range of rates is tried under the usual schedule, like a rate that is left open.
+    named = resolve.optimizer(source, first, is_rate_open=RATE in own)
+    if own and search == "grid":  # which would ignore all but the rate
+        search = "full"
+        usual_search: Search = "grid"
+    else:
+        usual_search = search
+    if named.name is not None:
+        return _baseline(named, own, search, usual_search)
+    if not own:
+        if named.ready is not None:
+            return Candidate.fixed(named.label, named.ready)
+        assert named.architecture is not None
         return Candidate.learned(named.label, named.architecture, named.theta, named.options)
-    name, options = str(named.name), named.options
 
-    def build(theta: Tree, tuned: dict[str, Scalar], num_steps: Scalar) -> Optimizer:
-        return registry.scheduled(name, num_steps, **tuned, **options)
+    def build(theta: Tree, tuned: _Tuned, num_steps: Scalar) -> Optimizer:
+        return dataclasses.replace(resolve.optimizer(source, tuned), theta=theta).build()
 
-    space = {key: span for key, span in registry.search_space(name).items() if key not in options}
-    return Candidate(named.label, build, space)
+    space = ranges.as_declared(own, type(named.architecture or named.ready))
+    theta, is_learned = jax.device_get(named.theta), named.architecture is not None
+    return Candidate(named.label, build, space, theta, is_learned, search)
+
+
+def _baseline(
+    named: resolve.NamedOptimizer,
+    own: dict[str, Interval | Choice],
+    search: Search,
+    usual_search: Search,
+) -> Candidate:
+    name = str(named.name)
+    fixed = {key: value for key, value in named.options.items() if key not in own}
+
+    def build(theta: Tree, tuned: _Tuned, num_steps: Scalar) -> Optimizer:
+        return registry.scheduled(name, num_steps, **tuned, **fixed)
+
+    usual = full_spaces.full_space(name) if usual_search == "full" else registry.search_space(name)
+    space = {
+        key: span
+        for key, span in usual.items()
+        if key not in fixed and (key == RATE or usual_search != "grid")
+    }
+    space |= ranges.as_declared(own, registry.REGISTRY.get(name))
+    return Candidate(named.label, build, space, search=search)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 
+from metaopt.baselines.spaces import Setting
 from metaopt.benchmark.settings import Settings
 
 FORMAT_VERSION = 2
@@ -28,15 +29,21 @@ def score_name(settings: Settings) -> str:
 
 
 class TrialRecord(pydantic.BaseModel):
-    tuned: dict[str, float]
+    tuned: dict[str, Setting]
     score: Value
+
+
+class Round(pydantic.BaseModel):
+    """Trials that ran together, as the cache holds them."""
+
+    trials: list[TrialRecord]
 
 
 class Outcome(pydantic.BaseModel):
     """An optimizer on a task at one step budget."""
 
     steps: int
-    tuned: dict[str, float]
+    tuned: dict[str, Setting]
     trials: list[TrialRecord]
     curve_steps: list[int]
     curves: dict[str, list[list[Value]]]
@@ -72,6 +79,8 @@ class Cell(pydantic.BaseModel):
     timing: Timing | None = None
     other_budgets: list[Outcome] = []
     """For a reference: retuned runs of other lengths."""
+    misdeclared: dict[int, Outcome] = {}
+    """From a wrong `num_steps` to the runs that were told it."""
     error: str | None = None
 
 
@@ -107,7 +116,9 @@ class Record(pydantic.BaseModel):
             raise ValueError("its cells, tasks and references do not belong together")
         needed = {score_name(self.settings), f"{self.settings.split}/loss"}
         for cell in self.cells:
-            for outcome in filter(None, [cell.outcome, *cell.other_budgets]):
+            for outcome in filter(
+                None, [cell.outcome, *cell.other_budgets, *cell.misdeclared.values()]
+            ):
                 shape = self.settings.seeds, len(outcome.curve_steps)
                 shapes = {np.array(rows, float).shape for rows in outcome.curves.values()}
                 if shapes != {shape} or 0 in shape or not needed <= outcome.curves.keys():

@@ -23,7 +23,7 @@ from metaopt.benchmark.measure import Measurement, OnProgress
 from metaopt.benchmark.records import Cell, Record, TaskRecord
 from metaopt.benchmark.report import export
 from metaopt.benchmark.results import FILE_NAME, Results
-from metaopt.benchmark.settings import Settings, check_limits
+from metaopt.benchmark.settings import USUAL_STEPS, Settings, check_limits, completed
 from metaopt.benchmark.workload import Workload
 from metaopt.tasks import TaskFamily, description
 from metaopt.tasks.checks import check_objective
@@ -76,10 +76,9 @@ def run(
     settings = Settings.of(settings, recorded)
     sources = {key: given.get(key, getattr(settings, key)) for key in keys}
     check_limits(settings)
-    if settings.precision == "default":  # so that the results record what JAX was set to
-        ambient = jax.config.values["jax_default_matmul_precision"]
-        settings = settings.model_copy(update={"precision": ambient or "default"})
-    entries = _entries(sources["tasks"], settings)
+    families = resolve.task_families(sources["tasks"])
+    settings = completed(settings, families)
+    entries = _entries(families, sources["tasks"], settings)
     everyone, references = _candidates(sources["optimizers"], sources["references"], settings)
     mesh, folder = Mesh(settings.devices), files.expand(out)
     workloads = collections.deque(Workload(e.family, e.settings, mesh) for e in entries)
@@ -96,7 +95,7 @@ def run(
                 stack.enter_context(files.exclusive(folder))
             if (folder / FILE_NAME).exists():
                 Results.read(folder)  # refuses to replace a foreign or newer file
-        total = len(entries) * (len(everyone) + len(references))
+        total = len(entries) * (len(everyone) * (1 + settings.misdeclare) + len(references))
         report = stack.enter_context(track("Benchmarking", total, show=progress))
         started = iter(range(total))
 
@@ -110,13 +109,13 @@ def run(
             tasks.append(
                 TaskRecord(
                     name=entry.name,
-                    steps=entry.settings.steps,
+                    steps=workload.steps,
                     parameters=workload.parameters,
                     data_digest=workload.data_digest,
                     fingerprint=workload.fingerprint[:16],
                     variant=entry.variant,
                     description=workload.description,
-                    stream_digest=workload.stream_digest.up_to(entry.settings.steps),
+                    stream_digest=workload.stream_digest.up_to(workload.steps),
                 )
             )
             measured = _measure(workload, everyone, references, folder / "cells", announce)
@@ -146,22 +145,22 @@ def _candidates(
     identities: dict[str, Any] = {}
     labels = []
     for source in (*optimizers, *references):
-        candidate = candidates.from_source(source)
+        candidate = candidates.from_source(source, settings.search)
         identity = resolve.canonical(source) if isinstance(source, str) else id(source)
         if identities.setdefault(candidate.label, identity) != identity:
             raise MetaoptError(
                 f"Two optimizers are both named {candidate.label!r}. Give a SPEC the option "
                 "label=NAME, or an object another name."
             )
-        candidate.example(settings.steps)  # names a bad option before anything runs
-        tuned = candidate.with_tuned_multiplier() if settings.tune_learned else candidate
-        by_label[candidate.label] = tuned
+        candidate.check(settings.steps or USUAL_STEPS)
+        if settings.tune_learned:
+            candidate = candidate.with_tuned_multiplier(settings.search)
+        by_label[candidate.label] = candidate
         labels.append(candidate.label)
     return list(by_label.values()), list(dict.fromkeys(labels[len(optimizers) :]))
 
 
-def _entries(sources: Any, settings: Settings) -> list[_Entry]:
-    families = resolve.task_families(sources)
+def _entries(families: list[TaskFamily], sources: Any, settings: Settings) -> list[_Entry]:
     for family in families:
         check_objective(family, settings.split, settings.metric)
     entries = [_Entry(family, settings, family.name) for family in families]
@@ -210,6 +209,11 @@ def _measure(
             measurement.time(next(iter(kept.values()), measurement))
             if label in references:
                 kept[label] = measurement
+        if workload.settings.misdeclare:
+            report = announce(f"{label} with a wrong num_steps on {task}")
+            if not cells[label].error:
+                with recording_failure(label):
+                    measurement.misdeclare(report)
     outcomes = [cell.outcome for cell in cells.values() if cell.outcome]
     scores = np.array([outcome.scores(workload.settings) for outcome in outcomes])
     for label in references:

@@ -16,7 +16,9 @@ from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, OptState
 from metaopt.benchmark.candidates import Candidate
 from metaopt.benchmark.timing import RunSteps
+from metaopt.benchmark.tuning import Point
 from metaopt.benchmark.workload import (
+    CURVE_POINTS,
     Counts,
     Evaluation,
     Scores,
@@ -26,7 +28,6 @@ from metaopt.benchmark.workload import (
     seed_key,
 )
 
-_CURVE_POINTS = 10
 _ACCELERATOR_RUNS_PER_DEVICE = 16
 _ACCELERATOR_STEPS_PER_CALL = 10
 # Progress is reported after about this many parameter updates of a run, within these steps.
@@ -34,7 +35,7 @@ _UPDATES_PER_REPORT, _STEPS_PER_REPORT = 10**8, (10, 10_000)
 
 
 class Run(NamedTuple):
-    tuned: dict[str, float]
+    tuned: Point
     seed: int
 
 
@@ -78,10 +79,12 @@ class Sweep:
         horizon: int,
         curves: bool = False,
         on_steps: Callable[[int], None] = lambda steps: None,
+        declared: int | None = None,
     ) -> list[Scores]:
         """Each run's last score on the split that counts; with `curves`, all splits throughout.
 
-        `on_steps` hears of the steps taken since it was last called, summed over runs.
+        `on_steps` hears of the steps taken since it was last called, summed over runs. The
+        optimizer is told that the run has `declared` steps, by default the true number.
         """
         workload, pipeline = self._workload, Pipeline(depth=1)
         points = curve_steps(horizon) if curves else [horizon]
@@ -100,20 +103,20 @@ class Sweep:
 
         for first in range(0, len(runs), self._batch_size):
             batch = runs[first : first + self._batch_size]
-            states, weights = self._begin(batch, horizon)
+            states, weights = self._begin(batch, declared or horizon)
             step, reported, evaluations = 0, 0, []
             for point in points:
                 while step < point:
                     pause = min(reported + period, workload.feeder.next_change(step))
                     stop = min(point, pause)
                     data = workload.feeder.data_at(step)
-                    states, weights = self._take_steps(states, data, stop - step)
+                    states, weights = self._take_steps(states, data, stop - step, len(batch))
                     step = stop
                     if step == pause < horizon:
                         marker = min(jax.tree.leaves(weights), key=jnp.size)
                         steps, reported = (step - reported) * len(batch), step
                         pipeline.add(functools.partial(note_progress, marker, steps))
-                evaluations.append(workload.evaluate(weights, splits, is_final=step == horizon))
+                evaluations.append(workload.evaluate(weights, splits, step, horizon))
             steps = (horizon - reported) * len(batch)
             pipeline.add(functools.partial(collect, evaluations, len(batch), steps))
         pipeline.drain()
@@ -139,13 +142,16 @@ class Sweep:
         return state, _to_evaluate(optimizer, opt_state)
 
     def _take_steps(
-        self, states: RunState, data: Tree, steps: int, alone: bool = False
+        self, states: RunState, data: Tree, steps: int, runs: int
     ) -> tuple[RunState, Weights]:
-        """Does not wait. An accelerator's programs have fixed lengths: ten steps, and one."""
+        """Does not wait. An accelerator's programs have fixed lengths: ten steps, and one.
+
+        On a CPU only the first `runs` move, since devices that repeat one would take its cores.
+        """
         tens, ones = divmod(steps, _ACCELERATOR_STEPS_PER_CALL)
         fixed_lengths = [_ACCELERATOR_STEPS_PER_CALL] * tens + [1] * ones
         for length in [steps] if self._mesh.on_cpu else fixed_lengths:
-            counts = self._workload.counts(length, alone and self._mesh.on_cpu)
+            counts = self._workload.counts(length, runs if self._mesh.on_cpu else 0)
             program = self._program(len(states.step), length)
             states, weights = program((self._theta, data, counts), states)
         return states, weights
@@ -153,9 +159,9 @@ class Sweep:
     def _advance(
         self, common: tuple[Tree, Tree, Counts], run: RunState
     ) -> tuple[RunState, Weights]:
-        theta, data, (steps, alone) = common
-        if self._mesh.on_cpu:  # devices share cores and caches, so the others rest during timing
-            steps = jnp.where(alone * self._mesh.global_indices(1)[0] > 0, 0, steps)
+        theta, data, (steps, runs) = common
+        if self._mesh.on_cpu:
+            steps = jnp.where(self._mesh.global_indices(1)[0] < runs, steps, 0)
         optimizer = self._candidate.build(theta, run.tuned, run.opt_state.num_steps)
 
         def keys_at(index: jax.Array) -> jax.Array:
@@ -173,7 +179,7 @@ class Sweep:
         states = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((mesh.padded(runs), *x.shape), x.dtype), self._shapes
         )
-        common = self._candidate.theta, workload.feeder.shapes, workload.counts(steps, False)
+        common = self._candidate.theta, workload.feeder.shapes, workload.counts(steps, 0)
         return self._advance_all.trace(
             mesh.shapes(common, mesh.replicated), mesh.shapes(states, mesh.sharded)
         )
@@ -202,14 +208,14 @@ class Sweep:
         each = 3 * state + scratch  # with the weights that it gives out, and the next batch's state
         return mesh.size * int(np.clip(budget // each, 1, _ACCELERATOR_RUNS_PER_DEVICE))
 
-    def single_run(self, tuned: dict[str, float]) -> RunSteps:
+    def single_run(self, tuned: Point) -> RunSteps:
         """One run that has a device to itself, to be timed."""
-        states, _ = self._begin([Run(tuned, 0)], self._workload.settings.steps)
+        states, _ = self._begin([Run(tuned, 0)], self._workload.steps)
         data = self._workload.feeder.data_at(0)
 
         def run_steps(start: int, stop: int) -> None:
             nonlocal states
-            states, _ = self._take_steps(states, data, stop - start, alone=True)
+            states, _ = self._take_steps(states, data, stop - start, runs=1)
             jax.block_until_ready(states)
 
         return run_steps
@@ -240,4 +246,4 @@ def _to_evaluate(optimizer: Optimizer, state: OptState) -> Weights:
 
 
 def curve_steps(horizon: int) -> list[int]:
-    return sorted({horizon * point // _CURVE_POINTS for point in range(_CURVE_POINTS + 1)})
+    return sorted({horizon * point // CURVE_POINTS for point in range(CURVE_POINTS + 1)})

@@ -8,7 +8,7 @@ from metaopt._util import processes
 from metaopt.benchmark.records import Timing
 
 _STRETCH_SECONDS = 0.04
-_ROUNDS = 7
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 7, 2.0
 
 RunSteps = Callable[[int, int], None]
 """Takes a run from one step to another, and returns when it is there."""
@@ -34,7 +34,12 @@ class _Stopwatch:
 def measure(run: RunSteps, reference: RunSteps | None, horizon: int) -> Timing:
     """The two take turns, so that a machine whose speed drifts slows both alike."""
     watches = [_Stopwatch(one, horizon) for one in (run, reference) if one]
-    rounds = [[watch.seconds_per_step() for watch in watches] for _ in range(_ROUNDS)]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _ENOUGH_SECONDS
+    while len(rounds) < _FEWEST_ROUNDS or (
+        len(rounds) < _MOST_ROUNDS and processes.on_any_process(time.perf_counter() < deadline)
+    ):
+        rounds.append([watch.seconds_per_step() for watch in watches])
     return Timing(
         step_seconds=statistics.median(times[0] for times in rounds),
         over_reference=statistics.median(times[0] / times[-1] for times in rounds),

@@ -2,34 +2,63 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from metaopt.baselines.spaces import Space
+from metaopt.baselines.spaces import Dimensions, Interval, Setting, rounded
 
+RATE = "learning_rate"
 _MOST_EXTENSIONS = 10
+
+Point = dict[str, Setting]
+"""A value for each tuned setting."""
 
 
 class Trial(NamedTuple):
-    tuned: dict[str, float]
+    tuned: Point
     score: float
     """Lower is better. Infinite if any seed diverged."""
 
 
-Evaluate = Callable[[Sequence[dict[str, float]]], list[Trial]]
+Evaluate = Callable[[Sequence[Point]], list[Trial]]
 
 
 def best(trials: Sequence[Trial]) -> Trial:
     return min(trials, key=lambda trial: trial.score)
 
 
-def rate_grid(evaluate: Evaluate, start: dict[str, float], size: int) -> list[Trial]:
-    """Rates a factor of 2 apart around `start`'s, and more for as long as an end one is best."""
+def total_decays(space: Dimensions) -> list[str]:
+    """The settings that are searched as rate x decay x steps."""
+    return [key for key, span in space.items() if isinstance(span, Interval) and span.is_total]
+
+
+def rate_of(point: Point) -> float:
+    return cast(float, point[RATE])
+
+
+def divided(point: Point, keys: Sequence[str], divisor: float) -> Point:
+    return point | {key: rounded(cast(float, point[key]) / divisor) for key in keys}
+
+
+def with_total_decay(point: Point, space: Dimensions, steps: int) -> Point:
+    """From rate x decay x steps to the decay that an optimizer takes."""
+    keys = total_decays(space)
+    return divided(point, keys, rate_of(point) * steps or math.inf) if keys else point
+
+
+def rate_grid(
+    evaluate: Evaluate, start: Point, size: int, extension: int = 2, decays: Sequence[str] = ()
+) -> list[Trial]:
+    """Rates a factor of 2 apart around `start`'s, and more for as long as an end one is best.
+
+    The product of the rate and each of `decays` stays as it is.
+    """
 
     def run(powers: Sequence[int]) -> dict[int, Trial]:
         points = [
-            start | {"learning_rate": start["learning_rate"] * 2.0**power} for power in powers
+            divided(start, decays, 2.0**power) | {RATE: rate_of(start) * 2.0**power}
+            for power in powers
         ]
         return dict(zip(powers, evaluate(points), strict=True))
 
@@ -38,15 +67,15 @@ def rate_grid(evaluate: Evaluate, start: dict[str, float], size: int) -> list[Tr
         low, high = min(trials), max(trials)
         winner = min(trials, key=lambda power: trials[power].score)
         if winner == low or math.isinf(trials[winner].score):
-            trials |= run([low - 1, low - 2])
+            trials |= run(range(low - 1, low - 1 - extension, -1))
         elif winner == high:
-            trials |= run([high + 1, high + 2])
+            trials |= run(range(high + 1, high + 1 + extension))
         else:
             break
     return list(trials.values())
 
 
-def quasi_random(evaluate: Evaluate, space: Space, size: int) -> list[Trial]:
+def quasi_random(evaluate: Evaluate, space: Dimensions, size: int) -> list[Trial]:
     """The first points of a scrambled Halton sequence."""
     from scipy.stats import qmc  # slow to import
 

@@ -1,5 +1,6 @@
 """What all optimizers share on a task: its data, its first weights and its evaluation."""
 
+import copy
 import functools
 import hashlib
 from collections.abc import Callable
@@ -16,12 +17,14 @@ from metaopt._run.feed import Feeder
 from metaopt._run.mesh import Mesh
 from metaopt._util import trees
 from metaopt._util.trees import Tree
-from metaopt.benchmark.settings import Settings
+from metaopt.benchmark.settings import Settings, steps_for
+from metaopt.layout import Layout
 from metaopt.tasks import TaskFamily, describe
-from metaopt.tasks.base import Metrics
+from metaopt.tasks.base import SPLITS, Metrics
 from metaopt.tasks.evaluation import mean_over_rows, row_batches
 from metaopt.tasks.streams import StreamDigest
 
+CURVE_POINTS = 10
 _EVALUATION_SEED = 2**31 - 1
 _CACHED_COUNTS = 256
 _CURVE_THINNING = 4
@@ -62,6 +65,10 @@ class Workload:
 
     def __init__(self, family: TaskFamily, settings: Settings, mesh: Mesh) -> None:
         self.family, self.task = family, family.representative()
+        self.steps = steps_for(family, settings)
+        if settings.search == "full" and self.task.layout is None:
+            self.task = copy.copy(self.task)
+            object.__setattr__(self.task, "layout", family.layout or Layout())  # it may be frozen
         self.settings, self.mesh, self.feeder = settings, mesh, Feeder(family, mesh)
         self.key_shape = jax.eval_shape(jax.random.key, 0)
         self.shapes: Weights = jax.eval_shape(self.task.init, self.key_shape)
@@ -113,20 +120,32 @@ class Workload:
     def first_weights(self, seeds: jax.Array) -> Weights:
         return self._init_all(np.int32(self.settings.seed), seeds)
 
-    def evaluate(self, weights: Weights, splits: tuple[str, ...], is_final: bool) -> Evaluation:
-        """Does not wait. Final scores count each held-out row once, if rows have numbers."""
+    def evaluate(
+        self, weights: Weights, splits: tuple[str, ...], step: int, horizon: int
+    ) -> Evaluation:
+        """Does not wait. Final scores count each held-out row once, if rows have numbers.
+
+        So do the first scores of a further split, such as the old domain of a fine-tuned model.
+        """
+        is_final = step == horizon
         exact = {
             split: program(self.feeder.data_at(0), weights)
             for split, program in self.exact_programs.items()
-            if is_final and split in splits
+            if split in splits and (is_final or (step == 0 and split not in SPLITS))
         }
         places = [self.family.splits.index(split) for split in splits if split not in exact]
         if not places:
             return Evaluation({}, exact)
-        batches = self.settings.eval_batches
-        batches = batches if is_final else -(-batches // _CURVE_THINNING)
+        batches = self.settings.eval_batches if is_final else self._curve_batches
         counts = self.counts(places[0], places[-1] + 1 - places[0], batches)
         return Evaluation(self.evaluate_all((self.batches, counts), weights), exact)
+
+    @property
+    def _curve_batches(self) -> int:
+        """Under the full search, a run's curves read no more batches than its training does."""
+        thinned = -(-self.settings.eval_batches // _CURVE_THINNING)
+        affordable = max(self.steps // (CURVE_POINTS * len(self.family.splits)), 1)
+        return min(thinned, affordable) if self.settings.search == "full" else thinned
 
     def read_scores(self, evaluations: list[Evaluation], splits: tuple[str, ...]) -> list[Scores]:
         """Waits for the results of `evaluate` at each point, and sorts them by run."""

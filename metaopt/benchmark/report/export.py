@@ -151,7 +151,7 @@ def _write_events(results: Results, folder: Path) -> None:
         standing = results.standing(cell.optimizer, variant=variants[cell.task])
         if speedup := standing.by_task.get(cell.task):
             finals["final/speedup"] = speedup.value
-        tuned = {name: f"{value:.4g}" for name, value in outcome.tuned.items()}
+        tuned = {name: tables.setting(value, 4) for name, value in outcome.tuned.items()}
         with contextlib.closing(EventLog(place)) as log:
             names = {"optimizer": cell.optimizer, "task": cell.task}
             log.hparams(names | columns | tuned, metrics | {"final/speedup": 0.0})

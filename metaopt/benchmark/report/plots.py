@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, N
 from metaopt.benchmark import records, scoring
 from metaopt.benchmark.records import Outcome, TaskRecord
 from metaopt.benchmark.results import Results
+from metaopt.benchmark.tuning import RATE
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, without its yellow.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -110,7 +111,7 @@ class Plots:
         rates.set(xlabel="learning rate", title=f"{settings.split} {metric} by rate")
         budget.set(xlabel="trials", title="expected best trial")
         budget.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if any(outcome.trials for outcome in outcomes.values()):
+        if any(RATE in outcome.tuned for outcome in outcomes.values()):
             _logarithmic(rates, "x", base=10)
         curves = (o.curves[records.score_name(settings)] for o in outcomes.values())
         _frame(figure.axes, [np.array(rows, float) for rows in curves], metric == "loss")
@@ -132,9 +133,13 @@ class Plots:
                 rates.axhline(level, **style)
                 budget.axhline(level, **style)
             return
-        trials = sorted(outcome.trials, key=lambda trial: trial.tuned["learning_rate"])
-        scores = np.array([trial.score for trial in trials], float)
-        rates.plot([t.tuned["learning_rate"] for t in trials], sign * scores, marker=".", **style)
+        scores = np.array([trial.score for trial in outcome.trials], float)
+        if RATE in outcome.tuned:
+            tried = np.array([trial.tuned[RATE] for trial in outcome.trials], float)
+            order = np.argsort(tried)
+            # A line would suggest that nothing but the rate differs.
+            line = style | ({"linestyle": ""} if len(outcome.tuned) > 1 else {})
+            rates.plot(tried[order], sign * scores[order], marker=".", **line)
         expected = scoring.expected_best(np.where(np.isnan(scores), np.inf, scores))
         budget.plot(np.arange(1, len(scores) + 1), sign * expected, marker=".", **style)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metaopt.baselines.spaces import Setting
 from metaopt.benchmark import records, scoring
 from metaopt.benchmark.records import Cell, TaskRecord
 from metaopt.benchmark.results import Results, Standing
@@ -18,6 +19,15 @@ class Table(NamedTuple):
 
 def _interval(bounds: tuple[float, float]) -> str:
     return f"{bounds[0]:.2f}-{bounds[1]:.2f}"
+
+
+def setting(value: Setting, digits: int = 3) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+
+
+def _budget(tasks: Sequence[TaskRecord]) -> str:
+    fewest, most = min(task.steps for task in tasks), max(task.steps for task in tasks)
+    return f"{most} steps" if fewest == most else f"{fewest} to {most} steps"
 
 
 def _mean(values: list[float]) -> str:
@@ -98,10 +108,10 @@ def ranking(results: Results, reference: str, variant: str = "") -> Table:
             ),
         }
     columns |= {"trials": lambda s: f"{s.trials:.3g}", "failed": _failures}
-    setting = variant or f"{results.settings.steps} steps"
-    title = f"Speed-up over {reference} in {score_label(results)}, {setting}"
+    budget = variant or _budget(tasks)
+    title = f"Speed-up over {reference} in {score_label(results)}, {budget}"
     if not has_speedups(results):
-        title = f"Final {score_label(results)} against {reference}, {setting}"
+        title = f"Final {score_label(results)} against {reference}, {budget}"
     return Table(title, list(columns), [[cell(s) for cell in columns.values()] for s in standings])
 
 
@@ -166,7 +176,7 @@ def task_details(results: Results, task: TaskRecord) -> Table:
             row.append(str(s.by_task[task.name]._replace(value=in_time)) if in_time else "-")
         row.append(score_ratio(results, cell.optimizer, references[0], [task]))
         if outcome := cell.outcome:
-            tuned = ", ".join(f"{key}={value:.3g}" for key, value in outcome.tuned.items())
+            tuned = ", ".join(f"{key}={setting(value)}" for key, value in outcome.tuned.items())
             row += [
                 f"{1e3 * cell.timing.step_seconds:.3g}" if cell.timing else "-",
                 f"{cell.state_bytes / max(task.parameters, 1):.3g}",
