@@ -16,6 +16,7 @@ nav:
       - AlgoPerf: algoperf.md
   - Training and comparing:
       - Tasks: tasks.md
+      - Real tasks: real_tasks.md
       - Data files: data_files.md
       - Meta-training: training.md
       - Estimators: estimators.md

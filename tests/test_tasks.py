@@ -14,6 +14,8 @@ from metaopt.tasks import catalog, datasets
 
 DOWNLOADED = {"mnist", "fashion_mnist", "cifar10", "shakespeare"}
 KEY = jax.random.key(0)
+REAL = catalog.SUITES["real_valid"] + catalog.SUITES["real_test"]  # see test_real_tasks.py
+NAMES = [name for name in tasks.names() if name not in REAL]
 
 
 def small(name):
@@ -35,7 +37,7 @@ def small(name):
     return dataclasses.replace(family, dataset=dataset, width=1 / 32, batch_size=2)
 
 
-@pytest.mark.parametrize("name", slow_except(tasks.names(), "digits_mlp", "quadratic"))
+@pytest.mark.parametrize("name", slow_except(NAMES, "digits_mlp", "quadratic"))
 def test_every_task_trains(name):
     family, optimizer = small(name), baselines.RMSProp(0.005)
     if name == "fashion8_mlp32":
@@ -64,7 +66,7 @@ def parameters(name, **options):
 
 @pytest.mark.slow
 def test_the_listed_sizes_are_true():
-    assert {name: parameters(name) for name in tasks.names()} == catalog.PARAMETERS
+    assert [parameters(name) for name in NAMES] == [catalog.PARAMETERS[name] for name in NAMES]
 
 
 @pytest.mark.parametrize(

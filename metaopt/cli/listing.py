@@ -16,6 +16,8 @@ _SUITES = {
     "meta_valid": "For choosing designs and checkpoints",
     "held_out": "For final figures only",
     "large": "Published data sets, for accelerators",
+    "real_valid": "Real work, for choosing designs",
+    "real_test": "Real work, for final figures only",
 }
 
 
@@ -45,6 +47,8 @@ def show() -> None:
     for name, family in catalog.TASKS.items():
         if isinstance(family, catalog.Supervised):
             data, model = family.dataset.name, family.model_name
+        elif isinstance(family, catalog.FineTuning):
+            data, model = family.data_name, family.model_name
         else:
             data, model = "none", f"the {family.function.__name__} function"
         suites = " ".join(suite for suite, members in catalog.SUITES.items() if name in members)

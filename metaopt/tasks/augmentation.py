@@ -90,6 +90,7 @@ class _Augmented(TaskFamily):
         self.family, self.limits = family, limits
         self.name, self.splits = family.name, family.splits
         self.steps_per_chunk, self.layout = family.steps_per_chunk, family.layout
+        self.num_steps = family.num_steps
 
     @property
     def data(self) -> Tree:

@@ -6,12 +6,14 @@ from metaopt.tasks import analytic, datasets, generated, published
 from metaopt.tasks import models as m
 from metaopt.tasks.analytic import Analytic
 from metaopt.tasks.losses import cross_entropy, negative_elbo, reconstruction, squared_error
+from metaopt.tasks.real import catalog as real
+from metaopt.tasks.real.fine_tuning import FineTuning
 from metaopt.tasks.supervised import Supervised
 
 SUITE_VERSION = 1
 """A suite's tasks never change. `held_out` is `held_out@1`, and any change would be `@2`."""
 
-_Table = dict[str, Supervised | Analytic]
+_Table = dict[str, Supervised | Analytic | FineTuning]
 
 _manual = partial(datasets.ascii_text, "python_manual", datasets.python_manual)
 _source = partial(datasets.ascii_text, "python_source", datasets.python_source)
@@ -140,6 +142,7 @@ TASKS: _Table = {
     **_META_TRAIN,
     **_META_VALID,
     **_HELD_OUT,
+    **{name: at(1) for name, at in (real.VALID | real.TEST).items()},
     **_LARGE,
     **_OTHERS,
 }
@@ -150,6 +153,8 @@ SUITES = {
     "meta_valid": tuple(_META_VALID),
     "held_out": tuple(_HELD_OUT),
     "large": tuple(_LARGE),
+    "real_valid": tuple(real.VALID),
+    "real_test": tuple(real.TEST),
 }
 
 # Written out, since tracing every model would make `metaopt list` take seconds. A test checks them.
@@ -164,6 +169,10 @@ PARAMETERS = {
     "shapes_resnet": 6_114, "shapes_vit": 9_898, "shapes_mixer": 6_330,
     "flower_autoencoder": 22_628, "flower_vae": 15_612, "flower_pixels": 10_627,
     "sorting_transformer": 10_976, "source_lstm": 21_024, "source_transformer": 113_632,
+    "wordnet_gpt": 114_144, "mnist_convnet": 105_866, "movielens_factors": 137_512,
+    "bert_full": 814_208, "bert_lora": 36_864, "webster_gpt": 498_048, "fashion_resnet": 116_602,
+    "speech_gru": 115_521, "fashion_low_rank": 100_744, "fashion_vit": 104_586, "ames_mlp": 113_153,
+    "pythia_full": 1_976_320, "pythia_lora": 98_304,
     "fashion_convnet": 824_458, "mnist_autoencoder": 2_837_314, "cifar10_resnet": 3_326_026,
     "cifar10_vit": 2_689_738, "shakespeare_lstm": 1_648_736,
     "shakespeare_transformer": 10_812_768, "fashion8_mlp32": 2_410, "fashion_mlp128": 101_770,

@@ -62,12 +62,16 @@ def convnet(
     return mlp(x, c, head)
 
 
-def resnet(x: jax.Array, c: Context, channels: Sequence[int], blocks: int = 1) -> jax.Array:
+def resnet(
+    x: jax.Array, c: Context, channels: Sequence[int], blocks: int = 1, norm: str = "batch"
+) -> jax.Array:
     """Each stage halves the picture. The first stage is the stem, and has no residual block."""
 
     def conv_norm(x: jax.Array, size: int, stride: int = 1) -> jax.Array:
-        norm = hk.BatchNorm(create_scale=True, create_offset=True, decay_rate=0.9)
-        return norm(Conv(c.scaled(size), stride, with_bias=False)(x), c.training)
+        x = Conv(c.scaled(size), stride, with_bias=False)(x)
+        if norm == "layer":
+            return layer_norm(x)
+        return hk.BatchNorm(create_scale=True, create_offset=True, decay_rate=0.9)(x, c.training)
 
     for stage, size in enumerate(channels):
         x = c.activation(conv_norm(x, size, stride=2))

@@ -9,6 +9,7 @@ from metaopt._util.errors import MetaoptError, lookup, unknown
 from metaopt.tasks import catalog, checks
 from metaopt.tasks.augmentation import Augmentation, augment
 from metaopt.tasks.base import TaskFamily
+from metaopt.tasks.real import catalog as real
 
 _AUGMENTATIONS = [field.name for field in dataclasses.fields(Augmentation)]
 _BUILT_IN_OPTIONS = ("width", "batch_size", "varied")
@@ -31,7 +32,7 @@ def suite_names() -> list[str]:
     Examples:
         >>> from metaopt import tasks
         >>> tasks.suite_names()
-        ['quick', 'meta_train', 'meta_valid', 'held_out', 'large']
+        ['quick', 'meta_train', 'meta_valid', 'held_out', 'large', 'real_valid', 'real_test']
     """
     return list(catalog.SUITES)
 
@@ -42,14 +43,18 @@ def get(name: str, /, **options: Any) -> TaskFamily:
     Args:
         name: One of `names()`, in any letter case.
         **options: `width` (a factor on hidden sizes), `batch_size`, `varied` (whether
-            meta-training samples members), and the limits of `augment`.
+            meta-training samples members), and the limits of `augment`. For a task of
+            `real_valid` or `real_test`, also `scale`, which enlarges model, batch and budget.
 
     Examples:
         >>> from metaopt import tasks
         >>> tasks.get("digits_mlp", width=2).name
         'digits_mlp:width=2'
     """
-    return configure(lookup("task", name, catalog.TASKS), name.strip().lower(), options)
+    family, name = lookup("task", name, catalog.TASKS), name.strip().lower()
+    if name in real.VALID | real.TEST:
+        return configure(real.at_scale(name, options.get("scale", 1)), name, options, ["scale"])
+    return configure(family, name, options)
 
 
 def suite(name: str, /, **options: Any) -> list[TaskFamily]:
@@ -97,7 +102,7 @@ def check_options(name: str, options: Iterable[str], own: Iterable[str]) -> None
 
 def configure(family: Any, name: str, options: dict[str, Any], used: Iterable[str] = ()) -> Any:
     """A copy of `family` with `options`, named after them. Those in `used` are applied already."""
-    is_built_in = type(family) in (catalog.Supervised, catalog.Analytic)
+    is_built_in = type(family) in (catalog.Supervised, catalog.Analytic, catalog.FineTuning)
     own = [key for key in _BUILT_IN_OPTIONS if is_built_in and hasattr(family, key)]
     check_options(name, options, [*own, *used])
     if options:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from metaopt._util.errors import check_count
 from metaopt._util.trees import Tree
+from metaopt.layout import Layout
 from metaopt.tasks import checks, layers, losses
 from metaopt.tasks.base import (
     SPLITS,
@@ -44,6 +45,8 @@ class Supervised(TaskFamily):
     width: float = 1.0
     name: str = "task"
     splits: tuple[str, ...] = SPLITS
+    num_steps: int | None = None
+    layout: Layout | None = None
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 2**20)
@@ -100,6 +103,7 @@ class _Member(Task):
     def __init__(self, family: Supervised, values: Values) -> None:
         self.family, self.values = family, values
         self.name, self.splits = family.name, family.splits
+        self.layout, self.num_steps = family.layout, family.num_steps
 
     @property
     def data(self) -> Splits:
