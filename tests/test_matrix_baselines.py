@@ -1,5 +1,7 @@
 """NorMuon, KL-Shampoo, SPlus, hyperball and cautious decay, against their definitions in NumPy."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -53,12 +55,13 @@ def numpy_normuon(p, grads):
     return p.T
 
 
-def numpy_kl_shampoo(p, grads):
+def numpy_kl_shampoo(p, grads, one_sided=False):
     def power(side, exponent):
         return bases[side] @ np.diag(values[side] ** exponent) @ bases[side].T
 
     (rows, columns), first = p.shape, grads[0]
     bases = [np.linalg.eigh(side)[1][:, ::-1] for side in (first @ first.T, first.T @ first)]
+    bases[0] = np.eye(rows) if one_sided else bases[0]
     m, statistics, values = 0, [0, 0], [np.full(n, 0.1) for n in p.shape]
     for t, g in enumerate(grads, 1):
         m = 0.9 * m + 0.1 * g
@@ -67,13 +70,13 @@ def numpy_kl_shampoo(p, grads):
         ):
             statistics[side] = 0.95 * statistics[side] + 0.05 * new
             values[side] = 0.95 * values[side] + 0.05 * np.diag(bases[side].T @ new @ bases[side])
-            if t > 1 and is_refresh(t):
+            if t > 1 and is_refresh(t) and (side or not one_sided):
                 bases[side] = np.linalg.qr(statistics[side] @ bases[side])[0]
         p = p - RATE * (power(0, -0.5) @ m @ power(1, -0.5) + DECAY * p)
     return p
 
 
-def numpy_splus(p, grads):
+def numpy_splus(p, grads, one_sided=False):
     m = left = right = 0
     q_left, q_right = map(np.eye, p.shape)
     for t, g in enumerate(grads, 1):
@@ -83,7 +86,79 @@ def numpy_splus(p, grads):
         left, right = 0.95 * left + 0.05 * g @ g.T, 0.95 * right + 0.05 * g.T @ g
         if is_refresh(t):
             q_left, q_right = np.linalg.eigh(left)[1], np.linalg.eigh(right)[1]
+            q_left = np.eye(len(p)) if one_sided else q_left
     return p
+
+
+def numpy_one_sided_shampoo(p, grads):
+    m = v = right = 0
+    for t, g in enumerate(grads, 1):
+        m, v, right = 0.9 * m + 0.1 * g, 0.99 * v + 0.01 * g**2, 0.95 * right + 0.05 * g.T @ g
+        if is_refresh(t):
+            values, q = np.linalg.eigh(right)
+        d, adam = m @ q / np.sqrt(values) @ q.T, m / (1 - 0.9**t) / np.sqrt(v / (1 - 0.99**t))
+        p = p - RATE * (d * np.linalg.norm(adam) / np.linalg.norm(d) + DECAY * p)
+    return p
+
+
+def numpy_one_sided_soap(p, grads):
+    m, v, right = 0, 0, 0.05 * grads[0].T @ grads[0]
+    p, q = p - RATE * DECAY * p, np.linalg.eigh(right)[1][:, ::-1]
+    for t, g in enumerate(grads[1:], 1):
+        m, v, right = (
+            0.9 * m + 0.1 * g,
+            0.99 * v + 0.01 * (g @ q) ** 2,
+            0.95 * right + 0.05 * g.T @ g,
+        )
+        p = p - RATE * (m @ q / (1 - 0.9**t) / np.sqrt(v / (1 - 0.99**t)) @ q.T + DECAY * p)
+        if is_refresh(t + 1):
+            order = np.argsort(-np.diag(q.T @ right @ q))
+            v, q = v[:, order], np.linalg.qr(right @ q[:, order])[0]
+    return p
+
+
+@pytest.mark.parametrize(
+    ("name", "maths"),
+    [
+        ("shampoo", numpy_one_sided_shampoo),
+        ("soap", numpy_one_sided_soap),
+        ("kl_shampoo", functools.partial(numpy_kl_shampoo, one_sided=True)),
+        ("splus", functools.partial(numpy_splus, one_sided=True)),
+    ],
+)
+def test_a_long_embedding_or_head_is_preconditioned_on_its_short_side(name, maths):
+    table, grads = (
+        random_tree({"x": (7, 3)})["x"],
+        random_tree({"x": (7, 3)}, 2, steps=(STEPS,))["x"],
+    )
+    options = {"weight_decay": DECAY, "update_every": 3, "block_size": 4}
+    optimizer = baselines.get(name, learning_rate=RATE, one_sided_embeddings=True, **options)
+    both = [{"embed": x, "head": x.swapaxes(-1, -2)} for x in (table, grads)]
+    params = train(optimizer, *both, Layout(embeddings=["embed"], heads=["head"]))[0].params
+    expected = maths(table, grads.astype(float))
+    assert_close(params, {"embed": expected, "head": expected.T}, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("adamw", {"weight_decay": 0}),
+        ("schedule_free_adamw", {}),
+        ("muon", {}),
+        ("muon", {"embedding_rate_factor": 1}),
+        ("normuon", {}),
+        ("shampoo", {}),
+        ("splus", {"embedding_rate_factor": 1}),
+    ],
+)
+def test_the_outer_rate_factor_scales_the_steps_of_embeddings_and_vectors(name, options):
+    def moved(factor):
+        optimizer = baselines.get(name, learning_rate=RATE, outer_rate_factor=factor, **options)
+        return optax.tree.sub(train(optimizer)[0].params, PARAMS)
+
+    usual = moved(None)
+    expected = {"layers": usual["layers"], "embed": 3 * usual["embed"], "b": 3 * usual["b"]}
+    assert_close(moved(3), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(
