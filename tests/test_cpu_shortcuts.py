@@ -20,6 +20,8 @@ OPERATIONS = {
     ),
     "product": (lambda x: linalg.product(x, W * x[0, 0, 0]), lambda x: x @ (W * x[0, 0, 0])),
     "split": (lambda x: loops.split(x, [1, 2, 1, 1, 1]), lambda x: jnp.split(x, [1, 3, 4, 5])),
+    "stack": (lambda x: loops.stack(list(x.reshape(20, 3))), lambda x: x.reshape(20, 3)),
+    "diagonal": (lambda x: linalg.diagonal(x[:5, 0]), lambda x: jnp.diagonal(x[:5, 0])),
     "map_instances": (
         lambda x: loops.map_instances(jnp.cumsum, x[:, 0]),
         lambda x: x[:, 0].cumsum(1),

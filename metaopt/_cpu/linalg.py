@@ -21,6 +21,14 @@ def decompose(decomposition: Callable[[jax.Array], Any], matrix: jax.Array) -> A
     return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=decomposition)
 
 
+def diagonal(matrix: jax.Array) -> jax.Array:
+    """Of a square matrix. On a CPU a strided slice fuses into its reader, and a gather does not."""
+    return route.choose(
+        plain=lambda: jnp.diagonal(matrix),
+        shortcut=lambda: jax.lax.slice(matrix.ravel(), [0], [matrix.size], [len(matrix) + 1]),
+    )
+
+
 def product(x: jax.Array, w: jax.Array) -> jax.Array:
     """`x @ w`, for a layer's inputs and its weights."""
     return route.choose(

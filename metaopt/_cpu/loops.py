@@ -1,7 +1,7 @@
 """Mapping over a batch, splitting one, and keeping a result from being fused into its readers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,11 @@ import numpy as np
 from metaopt._cpu import route
 from metaopt._util.trees import Tree
 
-_FILLS_CACHE = 1 << 15
+T = TypeVar("T")
+
+_FILLS_CACHE = 1 << 14
 _FEW_PARTS = 4
+_MOST_FUSED_ROWS = 8
 
 
 def map_instances(function: Callable[..., Any], *batched: Tree) -> Any:
@@ -22,12 +25,12 @@ def map_instances(function: Callable[..., Any], *batched: Tree) -> Any:
     )
 
 
-def unfused(function: Callable[[], jax.Array]) -> jax.Array:
+def unfused(function: Callable[[], T]) -> T:
     """`function()`, stored whole. On a CPU, XLA fuses across a barrier, but not across a branch."""
 
-    def behind_a_branch() -> jax.Array:
+    def behind_a_branch() -> T:
         like, always = jax.eval_shape(function), jax.lax.optimization_barrier(True)
-        return jax.lax.cond(always, function, lambda: jnp.zeros(like.shape, like.dtype))
+        return jax.lax.cond(always, function, lambda: jax.tree.map(jnp.zeros_like, like))
 
     return route.choose(plain=function, shortcut=behind_a_branch)
 
@@ -44,6 +47,18 @@ def map_tensors(function: Callable[..., Any], entries: int, *batched: Tree) -> A
     return map_instances(function, *batched)
 
 
+def stack(rows: Sequence[jax.Array]) -> jax.Array:
+    """`jnp.stack`. On a CPU, XLA compiles a kernel for each row, unless there are only a few."""
+
+    def in_groups() -> jax.Array:
+        starts = range(0, len(rows), _MOST_FUSED_ROWS)
+        groups = [jnp.stack(rows[i : i + _MOST_FUSED_ROWS]) for i in starts]
+        # Without the barriers, a product with the stack is rewritten as a sum over its rows.
+        return jax.lax.optimization_barrier(jnp.concatenate(jax.lax.optimization_barrier(groups)))
+
+    return route.choose(plain=lambda: jnp.stack(rows), shortcut=in_groups)
+
+
 def split(array: jax.Array, lengths: Sequence[int]) -> list[jax.Array]:
     """Parts of the first axis. On a CPU, XLA compiles a kernel for each constant index."""
 
@@ -53,9 +68,9 @@ def split(array: jax.Array, lengths: Sequence[int]) -> list[jax.Array]:
     def by_computed_indices() -> list[jax.Array]:
         if len(lengths) <= _FEW_PARTS:
             return list(jax.lax.split(array, lengths))
-        stored = unfused(lambda: array)  # or each part would get a copy of the code that makes it
-        start, end = jax.lax.optimization_barrier((np.uint32(0), np.uint32(len(array))))
-        parts = []
+        # Or each part would get a copy of the code that makes it, and constant indices.
+        stored, end = unfused(lambda: (array, np.uint32(len(array))))
+        start, parts = jax.lax.rem(end + end, end), []
         for length in lengths:
             parts.append(jax.lax.dynamic_slice_in_dim(stored, start, length))
             start = jax.lax.rem(start + length, end)  # a plain sum would be fused into its readers

@@ -1,12 +1,12 @@
 """Many sums over arrays of one shape."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from metaopt._cpu import route
 
@@ -25,10 +25,12 @@ def _in_one_pass(arrays: Sequence[jax.Array]) -> jax.Array:
     shape = arrays[0].shape
     # Sums down the columns vectorise; a sum along one long row does not.
     lanes = shape[-1] if len(shape) > 1 and shape[-1] > 1 else math.gcd(math.prod(shape), 64)
-    folded = [array.reshape(-1, lanes) for array in arrays]
-    zeros = [jnp.zeros((), array.dtype) for array in arrays]
-    sums = jax.lax.reduce(folded, zeros, lambda a, b: list(map(operator.add, a, b)), (0,))
-    return jnp.stack(sums).sum(1)
+    return jnp.stack(_sum_down(_sum_down([array.reshape(-1, lanes) for array in arrays])))
+
+
+def _sum_down(arrays: list[jax.Array]) -> list[jax.Array]:
+    zeros = [np.zeros((), array.dtype) for array in arrays]
+    return jax.lax.reduce(arrays, zeros, lambda a, b: list(map(jax.lax.add, a, b)), (0,))
 
 
 @_in_one_pass.defjvp

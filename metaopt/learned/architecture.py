@@ -191,7 +191,7 @@ class _Learned(Optimizer):
             )
             with jax.numpy_rank_promotion("allow"):
                 steps, rule_state = architecture.step(theta, state.rule, inputs)
-            updates = buckets.distribute([-step for step in steps])
+            updates = jax.tree.map(jnp.negative, buckets.distribute(steps))
             return updates, LearnedState(optax.safe_increment(state.iteration), rule_state)
 
         return optax.GradientTransformationExtraArgs(init, update)

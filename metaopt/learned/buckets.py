@@ -137,7 +137,7 @@ class Buckets:
 
     def split_rows(self, rows: jax.Array | np.ndarray) -> Bucketed:
         """The inverse of `join_rows`."""
-        parts = jnp.split(rows, np.cumsum([bucket.size for bucket in self._buckets])[:-1])
+        parts = loops.split(jnp.asarray(rows), [bucket.size for bucket in self._buckets])
         return [part if len(part) > 1 else part[0] for part in parts]
 
 

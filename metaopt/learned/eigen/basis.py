@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from metaopt._cpu.linalg import decompose
+from metaopt._cpu.linalg import decompose, diagonal
 
 
 class Side(NamedTuple):
@@ -36,7 +36,7 @@ class Side(NamedTuple):
             latest = jnp.mean(rows * rows, 1)
         else:
             gram = rows @ rows.T
-            latest = jnp.diagonal(gram) / rows.shape[1]
+            latest = diagonal(gram) / rows.shape[1]
             covariance = covariance + alpha * (gram - covariance)
         return Side(self.values + value_alpha * (latest - self.values), covariance, self.basis)
 
@@ -84,5 +84,5 @@ def _diagonalize(side: Side) -> tuple[Side, jax.Array | None]:
         return side, None
     eigh = functools.partial(jnp.linalg.eigh, symmetrize_input=False)
     values, turn = decompose(eigh, side.covariance)
-    diagonal = jnp.where(np.eye(len(values), dtype=bool), jnp.maximum(values, 0), 0)
-    return Side(side.values @ turn**2, diagonal, side.basis @ turn), turn
+    covariance = jnp.where(np.eye(len(values), dtype=bool), jnp.maximum(values, 0), 0)
+    return Side(side.values @ turn**2, covariance, side.basis @ turn), turn

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from metaopt._cpu import loops
 from metaopt._util.trees import Tree
 from metaopt.learned.eigen.signals import (
     TINY,
@@ -132,7 +133,7 @@ def control(
     stacked_averages = Averages(*memory.averages).updated(sizes, last, entries, time.step, *alphas)
     averages = Averages(*stacked_averages)
     signals = measure(shapes, time, scales, averages, last)
-    inputs = jnp.stack([jnp.broadcast_to(jnp.float32(row), len(entries)) for row in signals])
+    inputs = loops.stack([jnp.broadcast_to(jnp.float32(row), len(entries)) for row in signals])
 
     warmup = -jnp.expm1(-time.step / constants.warmup_steps)
     schedule = (1 - time.progress) ** constants.decay_power * warmup

@@ -95,8 +95,7 @@ class Eigen(Architecture):
         time = Time(inputs.iteration + 1, progress, horizon)
 
         shapes = buckets.describe(lambda view: (view.inputs, view.outputs)).T
-        grads = [_without_overflow(grad) for grad in inputs.grads]
-        sums = buckets.join_rows(buckets.map(_sizes, inputs.params, grads))
+        sums = buckets.join_rows(buckets.map(_sizes, inputs.params, inputs.grads))
         sizes = Sizes(*jnp.float32(sums).T)
         memory, controls, shaping = controller.control(
             theta, state.memory, sizes, shapes, time, self.step_size
@@ -105,7 +104,7 @@ class Eigen(Architecture):
         rows = buckets.split_rows(jnp.concatenate([decay[None], jnp.stack(controls), shaping]).T)
 
         steps, statistics, idle, feedback = buckets.map(
-            self._step_tensor, inputs.params, grads, state.statistics, state.idle, rows
+            self._step_tensor, inputs.params, inputs.grads, state.statistics, state.idle, rows
         )
         memory = memory._replace(feedback=jnp.float32(buckets.join_rows(feedback)).T)
         return steps, EigenState(self._refresh(buckets, statistics, time.step), memory, idle)
@@ -123,6 +122,7 @@ class Eigen(Architecture):
         controls = Controls(*values[: len(Controls._fields)])
         shaping = Shaping(*values[len(Controls._fields) :])
 
+        grad = _without_overflow(grad)
         g = old.rotate_in(controls.gradient_factor * grad.reshape(old.fast.shape))
         new = _observe(old, g, shaping)
         momentum = new.fast + shaping.slow_share * new.slow + shaping.gradient_share * g
@@ -133,9 +133,10 @@ class Eigen(Architecture):
         else:
             log_left = jnp.log(new.left.values + shaping.damping)[:, None]
             log_right = jnp.log(new.right.values + shaping.damping)
-            whitening = _powers(log_left, shaping.left_before, log_right, shaping.right_before)
-            direction = self._orthogonalize(momentum * whitening)
-            direction *= _powers(log_left, shaping.left_after, log_right, shaping.right_after)
+            left = _powers(log_left, shaping.left_before, shaping.left_after)
+            right = _powers(log_right, shaping.right_before, shaping.right_after)
+            whitening = left[0] * right[0]
+            direction = self._orthogonalize(momentum * whitening) * (left[1] * right[1])
 
         feedback = _feedback(g, old, new, whitening, log_left, log_right)
         sums = sum_each([direction * direction, *feedback])
@@ -152,14 +153,15 @@ class Eigen(Architecture):
 
     def _refresh(self, buckets: Buckets, statistics: Bucketed, step: jax.Array) -> Bucketed:
         """New bases, when they are due."""
+        needs_repair = step % (_REFRESHES_PER_REPAIR * self.refresh_every) == 0
 
-        def refresh(old: Bucketed) -> Bucketed:
-            new = buckets.map(Statistics.refreshed, old)
-            needs_repair = step % (_REFRESHES_PER_REPAIR * self.refresh_every) == 0
-            return only_when(needs_repair, lambda s: buckets.map(Statistics.repaired, s), new)
+        def refresh(old: Statistics) -> Statistics:
+            if old.left.basis is None and old.right.basis is None:
+                return old
+            return only_when(needs_repair, Statistics.repaired, old.refreshed())
 
         is_due = (step <= _EARLY_REFRESHES) | (step % self.refresh_every == 0)
-        return only_when(is_due, refresh, statistics)
+        return only_when(is_due, lambda old: buckets.map(refresh, old), statistics)
 
 
 def _without_overflow(grad: jax.Array) -> jax.Array:
@@ -168,6 +170,7 @@ def _without_overflow(grad: jax.Array) -> jax.Array:
 
 
 def _sizes(param: jax.Array, grad: jax.Array) -> jax.Array:
+    grad = _without_overflow(grad)
     return sum_each(Sizes(param * param, grad * grad, param * grad))
 
 
@@ -182,9 +185,9 @@ def _observe(old: Statistics, g: jax.Array, shaping: Shaping) -> Statistics:
     )
 
 
-def _powers(log_left: jax.Array, p: ArrayLike, log_right: jax.Array, q: ArrayLike) -> jax.Array:
-    """left^-p right^-q."""
-    return jnp.exp(-(p * log_left)) * jnp.exp(-(q * log_right))
+def _powers(log_values: jax.Array, *powers: ArrayLike) -> jax.Array:
+    """values^-p for each p, stacked, so that they compile as one kernel."""
+    return jnp.exp(-(jnp.stack(powers).reshape(-1, *[1] * log_values.ndim) * log_values))
 
 
 def _feedback(
