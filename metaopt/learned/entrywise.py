@@ -1,7 +1,7 @@
 """A small MLP that is applied to every entry of a tensor."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,6 @@ from metaopt._cpu import entrywise
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
 from metaopt.learned import networks
-
-Features = Callable[[Tree], Sequence[jax.Array]]
-Head = Callable[[Sequence[jax.Array], Tree], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +41,8 @@ class EntrywiseMLP:
         optimizers, 2019.
     """
 
-    features: Features
-    head: Head
+    features: entrywise.Features
+    head: entrywise.Head
     eps: float = 1e-5
 
     def init(
@@ -62,7 +59,7 @@ class EntrywiseMLP:
         return self.apply_layers(networks.mlp_layers(params), entries, shared)[0]
 
     def apply_layers(
-        self, layers: networks.Layers, entries: Tree, shared: jax.Array | None = None
+        self, layers: entrywise.Layers, entries: Tree, shared: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """The step from a list of weights and biases, and the mean of the last hidden layer."""
         if shared is not None:

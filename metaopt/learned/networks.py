@@ -7,9 +7,9 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from metaopt._cpu.entrywise import Layers
 from metaopt._util.trees import Tree
 
-Layers = list[tuple[jax.Array, jax.Array]]
 """An MLP's weights and biases."""
 
 
