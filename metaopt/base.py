@@ -9,7 +9,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -307,6 +307,10 @@ class LearnedOptimizer(abc.ABC):
     References:
         Andrychowicz et al., Learning to Learn by Gradient Descent by Gradient Descent, 2016.
     """
+
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Values for the keys that a recipe leaves unset, such as `estimator`, `sigma` and
+    `outer_rate`. The last two depend on the units of theta."""
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Tree:

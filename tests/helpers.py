@@ -11,6 +11,8 @@ import metaopt
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+PLAIN = {"auto_defaults": False, "evaluate_every": 0}
+"""Recipe keys for a run with the fixed defaults, which keeps its latest weights."""
 
 
 def slow_except(names, *quick):

@@ -6,6 +6,7 @@ import pytest
 
 from metaopt import MetaoptError, estimators
 from metaopt.estimators import Unroll, influence_balancing
+from metaopt.estimators.base import with_end_loss
 
 UNBIASED = {
     "pes": {"window": 7},
@@ -17,7 +18,7 @@ TRUNCATED = {"truncated_es": {"window": 1}, "backprop": {"window": 1}}
 
 
 def noisy_episodes():
-    """Of random length, with noise, and with a start that depends on theta."""
+    """Of random length, with noise, an end loss, and a start that depends on theta."""
 
     def init(theta, key):
         return theta["start"], jax.random.randint(key, (), 10, 40)
@@ -26,7 +27,8 @@ def noisy_episodes():
         x = 0.9 * state[0] + theta["push"] + 0.1 * jax.random.normal(key, (2,))
         return (x, state[1] - 1), (jnp.sum(x**2), state[1] == 1, {})
 
-    return Unroll(init, step), {"start": np.array([9.0, -9.0]), "push": np.array([0.3, 0.1])}
+    unroll = with_end_loss(Unroll(init, step), lambda theta, state, key: 20 * state[0][0] ** 2)
+    return unroll, {"start": np.array([9.0, -9.0]), "push": np.array([0.3, 0.1])}
 
 
 PROBLEMS = {

@@ -121,5 +121,6 @@ def test_meta_training_on_a_module_resumes(tmp_path):
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     recipe = {"optimizer": "learnable_sgd", "tasks": f"{ROOT}/tasks/nnx_batch_norm.py"}
     recipe |= {"pairs": 1, "window": 2, "devices": 1, "progress": False, "out": tmp_path}
+    recipe |= {"auto_defaults": False, "evaluate_every": 0}
     first, second = (metaopt.train(outer_steps=steps, **recipe).theta for steps in (1, 2))
     assert np.isfinite(second["learning_rate"]) and second != first

@@ -23,6 +23,9 @@ TRAIN = [
     "--max-horizon=12",
     "--devices=2",
     "--checkpoint-every=20",
+    "--evaluate-every=7",
+    "--sigma=0.02",
+    "--outer-rate=0.003",
 ]
 BENCHMARK = f"benchmark --optimizers sgd --references sgd --tasks {TASK}".split()
 BENCHMARK += ["--steps=8", "--seeds=3", "--devices=2"]
@@ -79,7 +82,8 @@ def test_sigterm_saves_and_kill_loses_nothing(start, tmp_path):
     for folder in (out, tmp_path / "whole"):
         assert cli.main([*TRAIN, "--outer-steps", str(steps), "--out", str(folder)]) == 0
     assert trees.digest(stored_theta(out)) == trees.digest(stored_theta(tmp_path / "whole"))
-    assert scalars(out, "train/meta_loss") == scalars(tmp_path / "whole", "train/meta_loss")
+    for tag in ("train/meta_loss", "gain/mean"):
+        assert scalars(out, tag) == scalars(tmp_path / "whole", tag)
 
 
 def two_hosts(start, *arguments):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DATA, assert_close, scalars
+from helpers import DATA, PLAIN, assert_close, scalars
 
 import metaopt
 from metaopt import MetaoptError
@@ -116,6 +116,7 @@ def test_edited_code_is_refused_but_a_comment_a_route_or_an_upgrade_is_not(tmp_p
         (tmp_path / "bowl.py").write_text(task)
         (tmp_path / "mine.py").write_text(optimizer)
         recipe = {"tasks": "bowl.py:task", "optimizer": "mine.py:Rate", "pairs": 2, "window": 2}
+        recipe |= PLAIN
         return metaopt.train(out="run", outer_steps=steps, progress=False, **recipe | changes)
 
     train(1)

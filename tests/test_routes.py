@@ -5,7 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from helpers import DATA, assert_close, scalars, stored_theta
+from helpers import DATA, PLAIN, assert_close, scalars, stored_theta
 
 import metaopt
 from metaopt import benchmark, cli
@@ -17,7 +17,7 @@ from metaopt.outer_train import problem
 from metaopt.outer_train.program import Program
 
 ESTIMATORS = [*metaopt.estimators.names(), "backprop:whole=true"]
-RECIPE = {"optimizer": "learnable_sgdm", "pairs": 3, "window": 4, "devices": 2}
+RECIPE = PLAIN | {"optimizer": "learnable_sgdm", "pairs": 3, "window": 4, "devices": 2}
 RECIPE |= {"tasks": [f"{DATA}/bowl.py:task", f"{DATA}/bowl.py:matrix_task"]}
 RECIPE |= {"min_horizon": 5, "max_horizon": 12, "outer_optimizer": "sgd", "balance": False}
 
@@ -42,8 +42,10 @@ def streamed():
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_an_outer_step_has_fixed_lengths_and_one_all_reduce(estimator, monkeypatch):
     monkeypatch.setenv("METAOPT_ROUTE", "accelerator")
-    traced = Program(problem.build(None, RECIPE | {"estimator": estimator}), Mesh(2)).trace()
-    assert not waits_for_the_host(traced)
+    final = {"estimator": estimator, "objective": "final", "split": "valid", "final_batches": 4}
+    program = Program(problem.build(None, RECIPE | final | {"teacher": "sgd"}), Mesh(2))
+    traced = program.trace()
+    assert not waits_for_the_host(traced) and not waits_for_the_host(program.evaluator.trace(0))
     if estimator == "pes":
         collectives = r" (all-reduce|all-gather|all-to-all|collective-permute)\("
         assert re.findall(collectives, traced.lower().compile().as_text()) == ["all-reduce"]
@@ -68,12 +70,15 @@ def test_a_sweep_and_its_evaluation_have_fixed_lengths(monkeypatch):
 def test_the_routes_meta_train_alike(estimator, tmp_path, monkeypatch):
     recipe = RECIPE | {"estimator": estimator, "outer_steps": 13, "checkpoint_every": 11}
     recipe["tasks"] = streamed() if estimator == "nres" else RECIPE["tasks"][0]
+    if estimator in ("full_es", "backprop:whole=true"):
+        recipe |= {"objective": "final", "split": "valid", "final_batches": 4}
+    recipe["evaluate_every"] = 6 * (estimator == "nres")
     cpu = metaopt.train(out=tmp_path / "cpu", progress=False, **recipe)
     monkeypatch.setenv("METAOPT_ROUTE", "accelerator")
     plain = metaopt.train(out=tmp_path / "plain", progress=False, **recipe)
     assert abs(cpu.theta["learning_rate"] - np.log(0.01)) > 1e-3
     assert_close(plain.theta, cpu.theta)
-    for tag in ("train/meta_loss", "train/inner_steps"):
+    for tag in ("train/meta_loss", "train/inner_steps", *["gain/mean"] * (estimator == "nres")):
         assert_close(*(np.array(scalars(run.out, tag)) for run in (plain, cpu)), rtol=1e-4)
 
 
@@ -100,7 +105,7 @@ def test_the_command_meta_trains_a_network_alike_on_both_routes(tmp_path, monkey
         pytest.skip(str(error))
     command = "train --optimizer adafac_mlp:hidden_size=4 --tasks fashion8_mlp32 --estimator pes"
     command += " --pairs 2 --window 5 --min-horizon 12 --max-horizon 30 --outer-steps 12"
-    command += " --outer-optimizer sgd --devices 2 --out"
+    command += " --outer-optimizer sgd --devices 2 --auto-defaults false --evaluate-every 0 --out"
     for route in ("auto", "accelerator"):
         monkeypatch.setenv("METAOPT_ROUTE", route)
         assert cli.main([*command.split(), str(tmp_path / route)]) == 0

@@ -22,7 +22,7 @@ from metaopt.outer_train.checkpoints import Checkpoints
 SGD = "sgd:learning_rate=0.4"
 BENCHMARK = {"optimizers": SGD, "references": SGD, "steps": 6, "seeds": 1, "max_budget": 1}
 BENCHMARK |= {"devices": 1, "eval_batches": 2}
-TRAIN = {"optimizer": "learnable_sgd", "pairs": 1, "window": 2, "devices": 1}
+TRAIN = {"optimizer": "learnable_sgd", "pairs": 1, "window": 2, "devices": 1, "evaluate_every": 0}
 LINE = (
     "task: streamed in chunks of 8 train, 3 valid rows; each has float32[]; your own model, "
     "batches of 2; 1 parameter"
@@ -122,8 +122,8 @@ def test_training_describes_its_task_and_notices_later_rows(tmp_path, capsys, mo
 
     save = Checkpoints.save
 
-    def save_without_streams(self, step, state, notes):
-        save(self, step, state, {key: notes[key] for key in notes.keys() - {"streams"}})
+    def save_without_streams(self, step, state, notes, weights):
+        save(self, step, state, {key: notes[key] for key in notes.keys() - {"streams"}}, weights)
 
     monkeypatch.setattr(Checkpoints, "save", save_without_streams)
     assert train(stream(changed_from=8), 4).finished

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DATA, ROOT, assert_close, scalars, stored_theta
+from helpers import DATA, PLAIN, ROOT, assert_close, scalars, stored_theta
 
 import metaopt
 from metaopt import MetaoptError
 from metaopt._util import files, trees
 from metaopt.outer_train import checkpoints
 
-RECIPE = {
+RECIPE = PLAIN | {
     "optimizer": "learnable_sgdm",
     "tasks": f"{DATA}/bowl.py:task",
     "estimator": "pes",
@@ -196,7 +196,7 @@ def test_a_run_that_cannot_fit_is_refused(tmp_path):
 def test_every_recipe_gets_a_meta_gradient(path, tmp_path):
     tiny = {key: RECIPE[key] for key in ("pairs", "window", "min_horizon", "max_horizon")}
     tiny["tasks"] = f"{DATA}/bowl.py:matrix_task"
-    tiny |= {"init_from": None, "outer_steps": 4, "devices": 1}
+    tiny |= {"init_from": None, "outer_steps": 4, "devices": 1, "evaluate_every": 0}
     result = metaopt.train(path, out=tmp_path, progress=False, **tiny)
     assert trees.digest(stored_theta(tmp_path)) == trees.digest(result.theta)
     assert 0 < max(norm for _, norm in scalars(tmp_path, "train/gradient_norm")) < np.inf

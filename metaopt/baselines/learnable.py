@@ -1,7 +1,8 @@
 """Any hand-designed optimizer as a learned one, whose theta is its hyperparameters."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,16 @@ class Learnable(LearnedOptimizer):
     optimizer: str = "adam"
     learning_rate: float | None = None
     schedule: str | None = None
+
+    # Theta is in logs, and may have to move by several decades.
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {
+        "estimator": "full_es",
+        "pairs": 4,
+        "sigma": 0.3,
+        "outer_optimizer": "adam:beta1=0.5,beta2=0.9",
+        "outer_rate": 0.2,
+        "outer_steps": 150,
+    }
 
     def __post_init__(self) -> None:
         if self.learning_rate is not None:

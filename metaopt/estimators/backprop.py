@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from metaopt._cpu import skip
 from metaopt._util import trees
 from metaopt._util.errors import check_flag
 from metaopt._util.trees import Tree
-from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state
+from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state, parts
 
 _Carry = tuple[Tree, jax.Array]
 """A state, and whether its episode has ended."""
@@ -43,6 +44,10 @@ class Backprop(Estimator):
     def whole_episodes(self) -> bool:
         return self.whole
 
+    @property
+    def truncated(self) -> bool:
+        return not self.whole
+
     def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Run:
         return Run(blank_state(unroll, theta, key), Clock.start(self.stagger, key))
 
@@ -50,6 +55,7 @@ class Backprop(Estimator):
         self, unroll: Unroll, theta: Tree, particle: Run, key: jax.Array
     ) -> tuple[Run, Estimate]:
         init_key, run_key = jax.random.split(key)
+        step, end_loss = parts(unroll)
 
         def window_loss(theta: Tree) -> tuple[jax.Array, tuple[Tree, jax.Array, jax.Array]]:
             @jax.checkpoint
@@ -57,7 +63,7 @@ class Backprop(Estimator):
                 carry: _Carry, step_key: jax.Array
             ) -> tuple[_Carry, tuple[jax.Array, jax.Array]]:
                 state, ended = carry
-                new_state, (loss, done, _) = unroll.step(theta, state, step_key)
+                new_state, (loss, done, _) = step(theta, state, step_key)
                 # Held at the end, so that steps past it cannot overflow and poison the gradient.
                 state = trees.select(ended | done, state, new_state)
                 return (state, ended | done), (jnp.where(ended, 0.0, loss), ~ended)
@@ -67,7 +73,10 @@ class Backprop(Estimator):
             )
             keys = jax.random.split(run_key, self.window)
             (state, done), (losses, live) = jax.lax.scan(advance, (state, jnp.array(False)), keys)
-            return losses.sum(), (state, done, live.sum())
+            loss = losses.sum()
+            if end_loss:
+                loss = skip.unless(done, lambda x: x + end_loss(theta, state, run_key), loss)
+            return loss, (state, done, live.sum())
 
         (loss, (state, done, steps)), gradient = jax.value_and_grad(window_loss, has_aux=True)(
             theta

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from metaopt._util import trees
+from metaopt._util.control import only_when
 from metaopt._util.errors import check_count, check_non_negative
 from metaopt._util.trees import Tree
 
@@ -17,6 +18,9 @@ _NEVER = 2**31 - 1
 
 StepOutput = tuple[jax.Array, jax.Array, dict[str, jax.Array]]
 """A step's loss, whether the episode is done, and metrics."""
+Step = Callable[[Tree, Tree, jax.Array], tuple[Tree, StepOutput]]
+EndLoss = Callable[[Tree, Tree, jax.Array], jax.Array]
+"""`theta, state, key -> loss`, of the state that an episode's last step was given."""
 
 
 class Unroll(NamedTuple):
@@ -37,7 +41,33 @@ class Unroll(NamedTuple):
     """
 
     init: Callable[[Tree, jax.Array], Tree]
-    step: Callable[[Tree, Tree, jax.Array], tuple[Tree, StepOutput]]
+    step: Step
+
+
+class _WithEndLoss(Unroll):
+    parts: tuple[Step, EndLoss]
+
+
+def with_end_loss(unroll: Unroll, end_loss: EndLoss) -> Unroll:
+    """`unroll`, with a costly loss added to its last step.
+
+    The result suits any estimator. One that takes it apart with `parts` can compute that loss once,
+    after its loop. Inside the loop, `vmap` computes it whenever any particle's episode ends.
+    """
+
+    def step(theta: Tree, state: Tree, key: jax.Array) -> tuple[Tree, StepOutput]:
+        moved, (loss, done, metrics) = unroll.step(theta, state, key)
+        loss = only_when(done, lambda loss: loss + end_loss(theta, state, key), loss)
+        return moved, (loss, done, metrics)
+
+    whole = _WithEndLoss(unroll.init, step)
+    whole.parts = unroll.step, end_loss
+    return whole
+
+
+def parts(unroll: Unroll) -> tuple[Step, EndLoss | None]:
+    """The step without the end loss, and that loss if there is one."""
+    return unroll.parts if isinstance(unroll, _WithEndLoss) else (unroll.step, None)
 
 
 class Estimate(NamedTuple):
@@ -105,6 +135,11 @@ class Estimator(abc.ABC):
     @property
     def whole_episodes(self) -> bool:
         """Whether every call runs one episode from start to end."""
+        return False
+
+    @property
+    def truncated(self) -> bool:
+        """Whether it ignores what theta does to the losses of later windows."""
         return False
 
     def for_episodes_up_to(self, steps: int) -> Self:

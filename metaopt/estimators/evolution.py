@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from metaopt._cpu import loops, repeat
+from metaopt._cpu import loops, repeat, skip
 from metaopt._util import trees
 from metaopt._util.control import anywhere
 from metaopt._util.errors import check_count, check_flag, check_positive
 from metaopt._util.packed import Packed
 from metaopt._util.trees import Tree
-from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll
+from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, parts
 
 
 class Pair(NamedTuple):
@@ -107,19 +107,27 @@ class _Antithetic(Estimator):
 
     def _run(self, unroll: Unroll, theta: Tree, state: Tree, key: jax.Array) -> _Side:
         """One side's window."""
+        step, end_loss = parts(unroll)
 
         def is_live(side: _Side) -> jax.Array:
             return ~side.tally.done & ~side.tally.diverged
 
         def advance(index: repeat.Count, side: _Side) -> _Side:
-            state, (loss, done, _) = unroll.step(theta, side.state, jax.random.fold_in(key, index))
+            state, (loss, done, _) = step(theta, side.state, jax.random.fold_in(key, index))
+            if end_loss:
+                state = trees.select(is_live(side) & ~done, state, side.state)
             tally = side.tally
             counted = _Tally(tally.loss + loss, tally.steps + 1, done, ~jnp.isfinite(loss))
             # The loop may go on past the episode's end, and those steps count for nothing.
             return _Side(state, trees.select(is_live(side), trees.cast_like(counted, tally), tally))
 
         start = _Side(state, _Tally(jnp.zeros(()), jnp.int32(0), jnp.bool(False), jnp.bool(False)))
-        return repeat.up_to(self._most_steps, advance, start, lambda side: anywhere(is_live(side)))
+        end = repeat.up_to(self._most_steps, advance, start, lambda side: anywhere(is_live(side)))
+        if not end_loss:
+            return end
+        state, tally = end
+        loss = skip.unless(tally.done, lambda x: x + end_loss(theta, state, key), tally.loss)
+        return _Side(state, tally._replace(loss=loss, diverged=~jnp.isfinite(loss)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +150,10 @@ class NRES(_Antithetic):
 @dataclasses.dataclass(frozen=True)
 class TruncatedES(_Antithetic):
     """Both sides start each window from one state, so effects beyond a window go unseen."""
+
+    @property
+    def truncated(self) -> bool:
+        return True
 
     def _noise(self, fresh: jax.Array, pair: Pair) -> tuple[jax.Array, jax.Array]:
         return fresh, fresh

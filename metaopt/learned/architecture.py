@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import chex
@@ -70,6 +70,14 @@ class Architecture(LearnedOptimizer):
     """Whether zeros may be appended to a vector, so that vectors of all lengths compile as one."""
     mostly_products: ClassVar[bool] = False
     """Whether a step's time goes to matrix products, which need little of the compiler."""
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {
+        "estimator": "full_es",
+        "pairs": 4,
+        "sigma": 0.02,
+        "outer_optimizer": "adam:beta1=0.7,beta2=0.98",
+        "outer_rate": 0.01,
+        "outer_steps": 500,
+    }
 
     def __post_init__(self) -> None:
         limits.check_fields(self)

@@ -3,6 +3,7 @@
 Orbax takes milliseconds for each array, and a suite has thousands. So the leaves are stored end
 to end, in two arrays of bytes: one row for the shared state, and a row for each particle. Every
 process writes and reads its own rows. A row ends in a checksum, and an index names the leaves.
+A third array, of one row, holds whatever weights the host keeps beside the state.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 from metaopt._run.mesh import Mesh
 from metaopt._util import files, packed, processes, trees
@@ -42,6 +44,8 @@ class Checkpoint(NamedTuple):
     state: State
     """On the devices. Without particles if the episodes must start again."""
     notes: Notes
+    weights: dict[str, np.ndarray]
+    """Those that the host keeps, such as the best theta so far."""
 
 
 def steps_in(folder: Path) -> list[int]:
@@ -67,10 +71,12 @@ class Checkpoints:
         )
         self._row = self._plain._replace(particles=particle)
 
-    def save(self, step: int, state: State, notes: Notes) -> None:
+    def save(
+        self, step: int, state: State, notes: Notes, weights: dict[str, np.ndarray] | None = None
+    ) -> None:
         ocp, mesh = _orbax(), self._mesh
         index = {"format_version": FORMAT_VERSION, "leaves": packed.describe(self._row)}
-        index = _with_checksum(index | {"notes": notes})
+        index = _with_checksum(index | {"notes": notes, "has_weights": bool(weights)})
         shared, particles = trees.unwrap_keys(state)
         shared_row = (np.asarray(leaf)[None] for leaf in jax.tree.leaves(shared))
         own_rows = map(mesh.own_rows, jax.tree.leaves(particles))
@@ -78,6 +84,9 @@ class Checkpoints:
             "shared": _join(shared_row, step, [0]),
             "particles": mesh.from_own_rows(_join(own_rows, step, mesh.own_indices(self._pairs))),
         }
+        if weights:
+            content = np.frombuffer(safetensors.numpy.save(weights), np.uint8)
+            arrays["weights"] = _join([content], step, [0])
         items = {"index": ocp.args.JsonSave(index), "arrays": ocp.args.PyTreeSave(arrays)}
         try:
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
@@ -144,7 +153,7 @@ class Checkpoints:
         index = json.loads(where.read_text())
         files.check_version(path, index["format_version"], FORMAT_VERSION)
         if index["format_version"] == 1:
-            return Checkpoint(step, self._read_format_1(path, index), index["notes"])
+            return Checkpoint(step, self._read_format_1(path, index), index["notes"], {})
         if _with_checksum(index) != index:
             raise OSError("its index does not match its checksum")
         self._check_fit(index["leaves"], packed.describe(self._row))
@@ -153,14 +162,20 @@ class Checkpoints:
         rows = ocp.ArrayRestoreArgs(
             sharding=mesh.sharded, global_shape=(mesh.padded(self._pairs), width), strict=False
         )
-        arrays = _read_arrays(path, shared=ocp.RestoreArgs(np.ndarray), particles=rows)
+        whole = ["shared", "weights"] if index.get("has_weights") else ["shared"]
+        wanted = {name: ocp.RestoreArgs(np.ndarray) for name in whole}
+        arrays = _read_arrays(path, particles=rows, **wanted)
         own_rows, indices = mesh.own_rows(arrays["particles"]), mesh.own_indices(self._pairs)
-        _verify(arrays["shared"], step, [0])
+        for name in whole:
+            _verify(arrays[name], step, [0])
         _verify(own_rows[indices < self._pairs], step, indices[indices < self._pairs])
         shared = jax.tree.map(lambda x: x[0], _split(arrays["shared"], self._row.shared))
         particles = jax.tree.map(mesh.from_own_rows, _split(own_rows, self._row.particles))
         state = trees.wrap_keys(State(mesh.replicate(shared), particles), self._shapes)
-        return Checkpoint(step, state, index["notes"])
+        weights = {}
+        if "weights" in whole:
+            weights = safetensors.numpy.load(arrays["weights"][0, : -_CHECKSUM.itemsize].tobytes())
+        return Checkpoint(step, state, index["notes"], weights)
 
     def _read_format_1(self, path: Path, index: dict[str, Any]) -> State:
         """One array of bytes, with all particles. Paths have changed since, so order decides."""

@@ -14,14 +14,18 @@ from metaopt._util.errors import MetaoptError
 from metaopt._util.events import EventLog
 from metaopt._util.trees import Tree
 from metaopt.learned import weights
-from metaopt.outer_train import user_code
+from metaopt.outer_train import history, user_code
 from metaopt.outer_train.checkpoints import Checkpoint, Checkpoints, steps_in
+from metaopt.outer_train.episodes import Horizons
 from metaopt.outer_train.monitor import Compute
 from metaopt.outer_train.problem import Problem
 from metaopt.outer_train.program import Program
-from metaopt.outer_train.recipe import Recipe, differences
+from metaopt.outer_train.recipe import FILE_NAME, Recipe, check_same_run
+from metaopt.outer_train.selection import Selection, Weights
 from metaopt.outer_train.step import State
 from metaopt.tasks import describe
+
+LATEST = "latest.safetensors"
 
 
 class RunFolder:
@@ -29,11 +33,12 @@ class RunFolder:
 
     def __init__(self, path: Path, problem: Problem, mesh: Mesh, program: Program) -> None:
         self.path, self._problem, recipe = path, problem, problem.recipe
-        self._recipe_path = path / "recipe.toml"
+        self._recipe_path = path / FILE_NAME
         self._checkpoints = Checkpoints(
             path / "checkpoints", mesh, program.shapes, recipe.pairs, recipe.keep_checkpoints
         )
         self._digests = {family.name: family.data_digest() for family in problem.families}
+        self._horizons = {f.name: Horizons.of(recipe, f).longest for f in problem.families}
         self._stream_digests = program.stream_digests
         self.descriptions = [describe(family) for family in problem.families]
 
@@ -61,12 +66,9 @@ class RunFolder:
                 raise MetaoptError(
                     f"{self.path} holds weights but no recipe. Choose another --out."
                 )
-        elif changes := differences(Recipe.read(self._recipe_path), self._problem.recipe):
-            raise MetaoptError(
-                f"{self.path} holds a run with another recipe. "
-                f"Choose another --out, or undo: {'; '.join(changes)}."
-            )
-        elif has_weights and not has_checkpoints:
+            return
+        check_same_run(Recipe.read(self._recipe_path), self._problem.recipe, self.path)
+        if has_weights and not has_checkpoints:
             raise MetaoptError(
                 f"{self.path} holds weights but no checkpoint. To go on from them, pass "
                 f"--init-from {self.path} and another --out."
@@ -75,17 +77,21 @@ class RunFolder:
     def _check_continues(self, checkpoint: Checkpoint) -> None:
         if checkpoint.step > self._problem.recipe.outer_steps:
             raise MetaoptError(f"{self.path} is at step {checkpoint.step}, past --outer-steps.")
-        self._check_data(checkpoint.notes["data"], self._digests)
+        self._check_same("data", checkpoint.notes["data"], self._digests)
+        self._check_same(
+            "num_steps", checkpoint.notes.get("horizons", self._horizons), self._horizons
+        )
         if streams := checkpoint.notes.get("streams"):
-            self._check_data(streams, self._stream_digests(checkpoint.step))
+            self._check_same("data", streams, self._stream_digests(checkpoint.step))
         if stored := checkpoint.notes.get("code"):
             user_code.check_unchanged(user_code.Record(**stored), self._code, self.path)
 
-    def _check_data(self, stored: dict[str, str], today: dict[str, str]) -> None:
-        for name, digest in today.items():
-            if stored.get(name) != digest:
+    def _check_same(self, what: str, stored: dict[str, Any], today: dict[str, Any]) -> None:
+        for name, value in today.items():
+            if stored.get(name) != value:
                 raise MetaoptError(
-                    f"The data of {name} has changed since {self.path} began. Choose another --out."
+                    f"The {what} of {name} has changed since {self.path} began. "
+                    "Choose another --out."
                 )
 
     @contextlib.contextmanager
@@ -102,16 +108,48 @@ class RunFolder:
                     stack.callback(log.close)
             yield log
 
-    def save(self, step: int, state: State, theta: Tree, compute: Compute) -> None:
+    def save(
+        self,
+        state: State,
+        latest: Weights,
+        selection: Selection | None,
+        compute: Compute,
+        **more: Any,
+    ) -> None:
+        """A checkpoint, with `more` among its notes, and then the files that follow from it."""
         notes = {
             "data": self._digests,
-            "streams": self._stream_digests(step),
+            "horizons": self._horizons,
+            "streams": self._stream_digests(latest.step),
             "code": self._code._asdict(),
             "compute": compute._asdict(),
+            "history": selection and selection.history.model_dump(),
         }
-        self._checkpoints.save(step, state, notes)
+        kept = selection.stored_weights() if selection else None
+        self._checkpoints.save(latest.step, state, notes | more, kept)
+        self.publish(latest, selection, compute)
+
+    def publish(self, latest: Weights, selection: Selection | None, compute: Compute) -> None:
+        """Writes the weight files and the history."""
+        kept = selection.kept(latest) if selection else latest
+        notes: dict[str, Any] = {"compute": compute._asdict()}
         with processes.failing_together():
-            self.save_weights(theta, step=step, compute=compute._asdict())
+            self.save_weights(latest.theta, LATEST, step=latest.step, **notes)
+            if selection and (verdict := selection.history.verdict):
+                notes["verdict"] = verdict.model_dump()
+            self.save_weights(kept.theta, step=kept.step, **notes)
+            if selection and processes.is_main_process():
+                content = selection.history.model_dump_json()
+                files.write_atomically(self.path / history.FILE_NAME, content)
+
+    def verdict_at(self, step: int) -> history.History | None:
+        """The stored history, if the run was concluded after that step."""
+        path = self.path / history.FILE_NAME
+        with contextlib.suppress(MetaoptError):  # the checkpoint has all that is needed to redo it
+            stored = history.History.read(path)
+            if stored.verdict and stored.verdict.last_step == step:
+                return stored
+        return None
 
     def save_weights(self, theta: Tree, name: str = weights.FILE_NAME, **notes: Any) -> None:
         if not processes.is_main_process():

@@ -1,8 +1,10 @@
 """Reads metrics back from the devices, logs them, and watches for a run that cannot recover."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, SupportsFloat
 
 import jax
@@ -11,6 +13,9 @@ from metaopt._run.pipeline import Pipeline
 from metaopt._util.errors import MetaoptError
 from metaopt._util.events import EventLog
 from metaopt._util.progress import Report
+from metaopt.outer_train.advice import against_noise
+from metaopt.outer_train.history import Evaluation, Gain
+from metaopt.outer_train.noise import SignalToNoise
 from metaopt.outer_train.problem import Problem
 from metaopt.outer_train.step import Metrics
 
@@ -29,12 +34,26 @@ class Monitor:
     def __init__(
         self, problem: Problem, log: EventLog | None, report: Report, compute: Compute
     ) -> None:
+        self._problem = problem
         self._names = [family.name for family in problem.families]
         self._most_divergences = _DIVERGENCES_PER_PARTICLE * problem.recipe.pairs * len(self._names)
         self._log, self._report, self.compute = log, report, compute
         self._pipeline = Pipeline(_DISPATCHES_IN_FLIGHT)
         self._last_time = time.monotonic()
         self._smooth_loss: float | None = None
+        self._signal, self._has_warned = SignalToNoise(), False
+        self._dispatch_seconds = 0.0
+        self.gain: Gain | None = None
+        """The latest over the starting weights."""
+
+    @property
+    def signal_to_noise(self) -> float | None:
+        return self._signal.ratio
+
+    @property
+    def seconds_in_flight(self) -> float:
+        """About how long the devices would take to finish, after one more dispatch."""
+        return (_DISPATCHES_IN_FLIGHT + 1) * self._dispatch_seconds
 
     def add(self, done: int, steps: list[Metrics]) -> None:
         """The outer steps after step `done`, which the devices may not have finished."""
@@ -49,10 +68,43 @@ class Monitor:
         if self._log:
             self._log.scalars(step, values)
 
+    def show(self, step: int) -> None:
+        if self._problem.recipe.evaluate_every:
+            self._report(step, f"gain {self.gain or 'not measured yet'}")
+        else:  # it also falls as episodes get under way, so it is the poorer guide
+            self._report(step, f"meta-loss {self._smooth_loss:.3f}")
+
+    def log_evaluation(self, point: Evaluation) -> None:
+        self.gain = point.gain
+        values = {f"gain/{name}": value for name, value in point.gain.model_dump().items()}
+        by_task = {f"gain_by_task/{name}": task.gain.mean for name, task in point.tasks.items()}
+        self.log(point.step, values | by_task)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Its time counts as compute, but not against the steps per second."""
+        began = time.monotonic()
+        yield
+        seconds = time.monotonic() - began
+        self._last_time += seconds
+        self.compute = self.compute._replace(seconds=self.compute.seconds + seconds)
+
+    def warn_of_noise(self) -> None:
+        """Once. After a clear gain, noise only means that theta has converged."""
+        has_gained = self.gain is not None and self.gain.low > 0
+        if self._signal.is_only_noise and self._log and not (has_gained or self._has_warned):
+            self._has_warned = True
+            warnings.warn(
+                f"The meta-gradient is only noise: its signal-to-noise ratio is "
+                f"{self._signal.ratio:.2f}. {against_noise(self._problem)}",
+                stacklevel=1,
+            )
+
     def _record(self, done: int, steps: list[Metrics]) -> None:
         steps = jax.device_get(steps)
         now = time.monotonic()
         seconds, self._last_time = max(now - self._last_time, 1e-9), now
+        self._dispatch_seconds = seconds
         inner_steps = sum(int(metrics.inner_steps) for metrics in steps)
         self.compute = Compute(
             self.compute.seconds + seconds, self.compute.inner_steps + inner_steps
@@ -72,8 +124,11 @@ class Monitor:
                 "train/inner_steps_per_second": inner_steps / seconds,
                 "train/outer_steps_per_second": len(steps) / seconds,
             }
+            self._signal.add(metrics.gradient, metrics.noise)
+            if (ratio := self._signal.ratio) is not None:
+                values["train/signal_to_noise"] = ratio
             self.log(step, values)
-        self._report(step, f"meta-loss {self._smooth_loss:.3f}")
+        self.show(step)
         in_a_row = max(int(metrics.divergences_in_a_row) for metrics in steps)
         if in_a_row >= self._most_divergences:
             raise MetaoptError(

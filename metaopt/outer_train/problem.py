@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +16,8 @@ from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.estimators import Estimator
 from metaopt.learned import weights
-from metaopt.outer_train.episodes import Objective
+from metaopt.outer_train import defaults
+from metaopt.outer_train.episodes import Horizons, Objective
 from metaopt.outer_train.recipe import Recipe
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.checks import check_objective
@@ -31,9 +33,11 @@ class Problem:
     first_theta: Tree
     """None, to draw it from the seed."""
     families: list[TaskFamily]
-    estimator: Estimator
+    estimators: list[Estimator]
+    """For each family, since a whole episode's length may be the family's own."""
     objective: Objective
     outer_optimizer: Optimizer
+    teacher: Optimizer | None
     has_users_tasks: bool
     """Whether any task came as an object or from a Python file."""
 
@@ -47,37 +51,46 @@ class Problem:
         return trees.from_paths(self.theta_shapes, trainable | frozen)
 
 
-def build(source: Any, overrides: dict[str, Any]) -> Problem:
-    """`optimizer`, `estimator` and `tasks` may be objects; the recipe then records their names."""
+def build(source: Any, overrides: dict[str, Any], folder: Path | None = None) -> Problem:
+    """`optimizer`, `estimator`, `teacher` and `tasks` may be objects; the recipe then records their
+    names. What is left unset comes from the run in `folder`, or else from `defaults`."""
     given, recorded = resolve.split_objects(
-        overrides, single={"optimizer", "estimator", "init_from"}, listed={"tasks"}
+        overrides, single={"optimizer", "estimator", "init_from", "teacher"}, listed={"tasks"}
     )
-    recipe = Recipe.of(source, recorded)
+    recipe = defaults.continued(source, recorded, folder)
 
     architecture, first_theta = _start(given.get("optimizer", recipe.optimizer), recipe.init_from)
     weights.stored_options(architecture)  # fails now, and not at the first checkpoint
-    estimator = resolve.estimator(
-        given.get("estimator", recipe.estimator),
-        window=recipe.window,
-        sigma=recipe.sigma,
-        stagger=recipe.min_horizon if recipe.horizon_growth_steps else recipe.max_horizon,
-    )
+    recipe = defaults.for_architecture(recipe, architecture)
+    estimator_source = given.get("estimator", recipe.estimator)
+    estimator = resolve.estimator(estimator_source, window=recipe.window, sigma=recipe.sigma)
     sources = given.get("tasks", recipe.tasks)
+    families = resolve.task_families(sources)
+    recipe = defaults.for_tasks(recipe, families, estimator)
+    teacher = given.get("teacher", recipe.teacher)
     problem = Problem(
         recipe,
         architecture,
         jax.eval_shape(lambda: architecture.init(jax.random.key(0))),
         first_theta,
-        estimator=estimator.for_episodes_up_to(recipe.max_horizon + 1),
+        families,
+        estimators=[_estimator(estimator_source, recipe, family) for family in families],
+        objective=Objective(recipe.objective, recipe.split, recipe.metric, recipe.final_batches),
         outer_optimizer=_outer_optimizer(recipe),
-        objective=Objective(recipe.objective, recipe.split, recipe.metric),
-        families=resolve.task_families(sources),
+        teacher=None if teacher is None else resolve.optimizer(teacher).build(),
         has_users_tasks=any(map(_is_users_code, sources)),
     )
     _check_frozen(problem)
     for family in problem.families:
         check_objective(family, recipe.split, recipe.metric)
     return problem
+
+
+def _estimator(source: str | Estimator, recipe: Recipe, family: TaskFamily) -> Estimator:
+    horizons = Horizons.of(recipe, family)
+    stagger = horizons.shortest if recipe.horizon_growth_steps else horizons.longest
+    estimator = resolve.estimator(source, window=recipe.window, sigma=recipe.sigma, stagger=stagger)
+    return estimator.for_episodes_up_to(horizons.longest + 1)
 
 
 def _is_users_code(source: files.PathLike | TaskFamily) -> bool:

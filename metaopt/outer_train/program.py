@@ -1,9 +1,7 @@
 """Compiles the outer step for the devices, and runs it."""
 
-import concurrent.futures
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -13,17 +11,14 @@ from metaopt._run.feed import Feeder
 from metaopt._run.mesh import Mesh
 from metaopt._util import trees
 from metaopt._util.trees import Tree
-from metaopt.outer_train import step
+from metaopt.outer_train import compiling, step
+from metaopt.outer_train.compiling import CompileSoon
+from metaopt.outer_train.evaluator import Evaluator
 from metaopt.outer_train.problem import Problem
 from metaopt.outer_train.step import Metrics, State
 from metaopt.tasks.streams import StreamDigest
 
 _ACCELERATOR_STEPS_PER_DISPATCH = 10
-_COMPILER_THREADS = 2  # each can take a gigabyte
-_SUITE_SIZE = 5
-
-_Job = concurrent.futures.Future[jax.stages.Compiled]
-_CompileSoon = Callable[[jax.stages.Traced, dict[str, object]], _Job]
 
 
 class Program:
@@ -39,7 +34,11 @@ class Program:
         self._problem, self._mesh = problem, mesh
         default = 1 if mesh.on_cpu else _ACCELERATOR_STEPS_PER_DISPATCH
         self._steps_per_dispatch = problem.recipe.steps_per_dispatch or default
-        self._feeders = [Feeder(f, mesh, problem.estimator.window) for f in problem.families]
+        self._feeders = [
+            Feeder(family, mesh, estimator.window)
+            for family, estimator in zip(problem.families, problem.estimators, strict=True)
+        ]
+        self.evaluator = Evaluator(problem, mesh, self._feeders)
         self._streams = [StreamDigest(family) for family in problem.families]
         self._first_arguments = problem.first_theta, np.int32(problem.recipe.seed)
         self._first_state = mesh.jit(
@@ -74,10 +73,9 @@ class Program:
 
     def start(self, stored: State | None) -> State:
         """Compiles, and returns the state to go on from: `stored`, with what it lacks made anew."""
-        for family in self._problem.families:
-            jax.eval_shape(family.representative().normalize, np.float32(1))  # may run a probe
+        compiling.calibrate(self._problem)
         is_whole = stored is not None and bool(stored.particles)
-        with _compiling(self.check_memory) as compile_soon:
+        with compiling.in_background(self.check_memory) as compile_soon:
             if not is_whole:
                 options = self._mesh.compiler_options(hurry=True, few_loops=True)
                 first_state = compile_soon(self._first_state, options)
@@ -86,6 +84,8 @@ class Program:
             else:
                 whole = compile_soon(self.trace(), {})
                 self._outer_step = lambda state, data: whole.result()(state, data)
+            if self._problem.recipe.evaluate_every:
+                self.evaluator.compile(compile_soon)
         if stored is not None and is_whole:
             return stored
         state = first_state.result()(*self._first_arguments)
@@ -106,26 +106,22 @@ class Program:
         return {f.name: stream.up_to(feeder.inner_steps_read(done)) for f, stream, feeder in parts}
 
     def _compile_in_parts(
-        self, compile_soon: _CompileSoon
+        self, compile_soon: CompileSoon
     ) -> Callable[[State, list[Tree]], tuple[State, Metrics]]:
         """`step.outer_step` with a program for each family, which a CPU compiles side by side."""
         problem, mesh, shapes = self._problem, self._mesh, self.shapes
-        options = mesh.compiler_options(
-            hurry=len(problem.families) >= _SUITE_SIZE,
-            few_loops=getattr(problem.architecture, "mostly_products", False),
-            busy_devices=len(mesh.local_devices),
-        )
-        advances, estimates = [], []
+        options = compiling.episode_options(problem, mesh)
+        advances, sums = [], []
         with jax.default_matmul_precision(problem.recipe.precision):
             for family, feeder in enumerate(self._feeders):
                 advance = functools.partial(step.advance, problem, mesh, family)
                 jitted = mesh.jit(advance, donate_argnums=2, out_shardings=mesh.sharded)
                 traced = jitted.trace(shapes.shared, feeder.shapes, shapes.particles[family])
                 advances.append(compile_soon(traced, options))
-                estimates.append(mesh.shapes(traced.out_info[1], mesh.sharded))
+                sums.append(mesh.shapes(traced.out_info[1], mesh.sharded))
             traced = mesh.jit(
                 functools.partial(step.update, problem, mesh), out_shardings=mesh.replicated
-            ).trace(shapes.shared, estimates)
+            ).trace(shapes.shared, sums)
             update = compile_soon(traced, mesh.compiler_options(hurry=True, few_loops=True))
 
         def outer_step(state: State, data: list[Tree]) -> tuple[State, Metrics]:
@@ -135,23 +131,3 @@ class Program:
             return State(shared, [particles for particles, _ in advanced]), metrics
 
         return outer_step
-
-
-@contextlib.contextmanager
-def _compiling(check_scratch: Callable[[int], None]) -> Iterator[_CompileSoon]:
-    """Compiles in other threads while this one traces. Then passes on the largest scratch size."""
-    jobs: list[_Job] = []
-
-    def compile_soon(traced: jax.stages.Traced, options: dict[str, object]) -> _Job:
-        jobs.append(pool.submit(traced.lower().compile, options))
-        return jobs[-1]
-
-    with concurrent.futures.ThreadPoolExecutor(_COMPILER_THREADS) as pool:
-        try:
-            yield compile_soon
-            check_scratch(max(memory.scratch(job.result()) for job in jobs))
-        finally:
-            # XLA cannot be interrupted, and aborts the process if Python exits while it compiles.
-            while running := [job for job in jobs if not (job.cancel() or job.done())]:
-                with contextlib.suppress(KeyboardInterrupt):
-                    concurrent.futures.wait(running)

@@ -1,6 +1,6 @@
 """The settings of a meta-training run."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -15,15 +15,22 @@ from metaopt._config.settings import (
     Specs,
     Whole,
 )
+from metaopt._util import files
+from metaopt._util.errors import MetaoptError
 
 # These change how a run is carried out or when it stops, but not what any step computes.
 _FREE_TO_CHANGE = {
-    *("outer_steps", "devices", "steps_per_dispatch", "checkpoint_every", "keep_checkpoints"),
+    *("outer_steps", "max_minutes", "auto_defaults"),
+    *("devices", "steps_per_dispatch", "checkpoint_every", "keep_checkpoints"),
 }
+FILE_NAME = "recipe.toml"
 
 
 class Recipe(Settings):
     """Everything that decides a meta-training run. Each key is also a flag of `metaopt train`.
+
+    The values below are the fixed defaults. `train` takes a key that was left unset from the run
+    that it continues, or else chooses it for the architecture and the tasks: see `auto_defaults`.
 
     Args:
         **values: The keys below. An unknown key, or a value out of range, raises `MetaoptError`.
@@ -43,6 +50,9 @@ class Recipe(Settings):
     """Parts of theta to keep fixed: every path that contains one of these."""
     tasks: Specs = ("quick",)
     """Tasks, suites, data files or my.py:task."""
+    auto_defaults: bool = True
+    """Chooses the keys that are left unset to suit the architecture and the tasks. In a recipe
+    file it is false unless the file says otherwise."""
     estimator: str = "nres"
     """The meta-gradient estimator, as a SPEC."""
     pairs: Count = 8
@@ -57,14 +67,24 @@ class Recipe(Settings):
     """The longest episode."""
     horizon_growth_steps: Whole = 0
     """The longest episode grows from min_horizon to max_horizon over this many outer steps."""
+    own_horizons: bool = False
+    """A task that states its num_steps gets episodes of that length instead."""
     objective: Annotated[Literal["mean", "late", "final"], AnyCase] = "mean"
     """How an episode's steps are weighted: evenly, by (t/T)^24, or the last alone."""
     split: Annotated[Literal["train", "valid"], AnyCase] = "train"
     """The data on which the objective is measured."""
     metric: Metric = "loss"
     """What is minimised. A minus sign maximises, as in -accuracy."""
+    final_batches: Count = 1
+    """Batches behind the final objective. Validation rows that fit in them each count once."""
+    teacher: str | None = None
+    """An optimizer to imitate, as a SPEC."""
+    teacher_steps: Whole = 0
+    """The teacher's weight falls from 1 to 0 over this many outer steps; 0 keeps it at 1."""
     outer_steps: Count = 1000
     """When to stop. Raising it extends a finished run."""
+    max_minutes: Positive | None = None
+    """Stops sooner if the run would take longer. Default: 4, or none if outer_steps is given."""
     outer_optimizer: str = "adam"
     """The optimizer of theta, as a SPEC."""
     outer_rate: Positive = 3e-3
@@ -77,8 +97,14 @@ class Recipe(Settings):
     """Of matrix products. Lower ones can drown the loss differences that ES reads."""
     seed: Whole = 0
     """Decides theta's start and every sample."""
+    evaluate_every: Whole = 0
+    """Outer steps between comparisons with the starting weights, on the run's own tasks. With 0
+    there are none, and no verdict, and the latest weights are kept."""
+    evaluate_seeds: Annotated[Count, pydantic.Field(ge=2, le=10_000)] = 8
+    """Episodes of each task family in a comparison."""
     validate_every: Whole = 0
-    """Outer steps between benchmarks, of which the best is kept as best.safetensors; 0 for none."""
+    """Outer steps between benchmarks against tuned AdamW, of which the best is kept as
+    best.safetensors; 0 for none."""
     validate_tasks: Specs = ("meta_valid",)
     """The tasks of that benchmark."""
     validate_steps: Count = 200
@@ -94,7 +120,14 @@ class Recipe(Settings):
     license: str | None = None
     """Recorded in the weight file."""
 
-    @pydantic.field_validator("optimizer", "init_from", "estimator", "outer_optimizer")
+    @classmethod
+    def read(cls, path: files.PathLike, **overrides: Any) -> Self:
+        """The recipe in a TOML file, with `overrides` in place of its values."""
+        recipe = super().read(path, **overrides)
+        said = "auto_defaults" in recipe.model_fields_set
+        return recipe if said else cls.of(recipe, {"auto_defaults": False})
+
+    @pydantic.field_validator("optimizer", "init_from", "estimator", "outer_optimizer", "teacher")
     @classmethod
     def _one_spelling(cls, spec: str | None) -> str | None:
         return None if spec is None else resolve.canonical(spec)
@@ -113,12 +146,23 @@ class Recipe(Settings):
             )
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _teacher_is_named(self) -> Self:
+        if self.teacher_steps and not self.teacher:
+            raise ValueError("teacher_steps (--teacher-steps) needs a teacher (--teacher).")
+        return self
 
-def differences(old: Recipe, new: Recipe) -> list[str]:
-    """The changes that would make `new` another run than `old`."""
-    before, after = old.model_dump(), new.model_dump()
-    return [
+
+def check_same_run(stored: Recipe, new: Recipe, folder: files.PathLike) -> None:
+    """Refuses the changes that would make `new` another run than the one in `folder`."""
+    before, after = stored.model_dump(), new.model_dump()
+    changes = [
         f"{key}: {before[key]!r} -> {after[key]!r}"
         for key in before
         if key not in _FREE_TO_CHANGE and before[key] != after[key]
     ]
+    if changes:
+        raise MetaoptError(
+            f"{folder} holds a run with another recipe. "
+            f"Choose another --out, or undo: {'; '.join(changes)}."
+        )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from metaopt._cpu import loops
@@ -12,7 +13,9 @@ from metaopt._util import trees
 from metaopt._util.trees import Tree
 from metaopt.base import OptState
 from metaopt.estimators import Estimate, Unroll
-from metaopt.outer_train.episodes import episodes
+from metaopt.outer_train import noise
+from metaopt.outer_train.episodes import Horizons, episodes
+from metaopt.outer_train.imitation import Teacher
 from metaopt.outer_train.problem import Problem
 
 _NORM_DECAY = 0.95
@@ -59,6 +62,18 @@ class Metrics(NamedTuple):
     """Those inside an episode, over all runs."""
     divergences_in_a_row: jax.Array
     """As in `Shared`."""
+    gradient: jax.Array
+    """A `noise.sketch` of the balanced meta-gradient."""
+    noise: jax.Array
+    """One of a sample of its noise alone."""
+
+
+class Sums(NamedTuple):
+    """Over one family's particles, with a row for each device."""
+
+    estimate: Estimate
+    noise: jax.Array
+    """A `noise.sketch` of their gradients' sum, under weights that cancel the signal."""
 
 
 def outer_step(
@@ -68,30 +83,32 @@ def outer_step(
         advance(problem, mesh, family, state.shared, data[family], particles)
         for family, particles in enumerate(state.particles)
     ]
-    particles, estimates = map(list, zip(*advanced, strict=True))
-    shared, metrics = update(problem, mesh, state.shared, estimates)
+    particles, sums = map(list, zip(*advanced, strict=True))
+    shared, metrics = update(problem, mesh, state.shared, sums)
     return State(shared, particles), metrics
 
 
 def advance(
     problem: Problem, mesh: Mesh, family: int, shared: Shared, data: Tree, particles: Tree
-) -> tuple[Tree, Estimate]:
-    """Moves one family's particles on by a window. The estimate has a row for each device."""
-    pairs = problem.recipe.pairs
+) -> tuple[Tree, Sums]:
+    """Moves one family's particles on by a window."""
+    pairs, estimator = problem.recipe.pairs, problem.estimators[family]
 
-    def on_device(common: tuple[Shared, Tree], particles: Tree) -> tuple[Tree, Estimate]:
+    def on_device(common: tuple[Shared, Tree], particles: Tree) -> tuple[Tree, Sums]:
         shared, data = common
         unroll = _unroll(problem, family, shared, data)
 
         def one(particle: Tree, key: jax.Array) -> tuple[Tree, Estimate]:
-            moved, estimate = problem.estimator.step(unroll, shared.outer.params, particle, key)
+            moved, estimate = estimator.step(unroll, shared.outer.params, particle, key)
             return trees.cast_like(moved, particle), _flat_and_finite(estimate)
 
         indices = mesh.global_indices(mesh.padded(pairs) // mesh.size)
         keys = _keys(shared, family, shared.step + 1, indices)
         particles, estimates = loops.map_instances(one, particles, keys)
         is_real = indices < pairs  # the others only fill the last devices
-        return particles, jax.tree.map(lambda x: x.T.sum(-1, where=is_real)[None], estimates)
+        total = jax.tree.map(lambda x: x.T.sum(-1, where=is_real)[None], estimates)
+        weighted = estimates.gradient.T * noise.cancelling_weights(indices, pairs)
+        return particles, Sums(total, noise.sketch(weighted.sum(-1, where=is_real))[None])
 
     return mesh.per_device(on_device)((shared, data), particles)
 
@@ -105,11 +122,12 @@ def _flat_and_finite(estimate: Estimate) -> Estimate:
 
 
 def update(
-    problem: Problem, mesh: Mesh, shared: Shared, estimates: list[Estimate]
+    problem: Problem, mesh: Mesh, shared: Shared, sums: list[Sums]
 ) -> tuple[Shared, Metrics]:
     """Sums the devices' estimates, in the step's one all-reduce, and moves theta."""
-    total = mesh.sum(jax.tree.map(lambda *families: jnp.stack(families, 1), *estimates))
-    gradients = total.gradient / (problem.recipe.pairs * problem.estimator.window)
+    total, noises = mesh.sum(jax.tree.map(lambda *families: jnp.stack(families, 1), *sums))
+    steps = problem.recipe.pairs * np.float32([[e.window] for e in problem.estimators])
+    gradients, noises = total.gradient / steps, noises / steps
     losses = total.loss / jnp.maximum(total.steps, 1)
     gradient_norm = jnp.linalg.norm(gradients.mean(0))
 
@@ -117,7 +135,8 @@ def update(
     running = _NORM_DECAY * shared.running_norms + (1 - _NORM_DECAY) * norms
     if problem.recipe.balance:
         typical = running / (1 - _NORM_DECAY ** jnp.float32(shared.step + 1))
-        gradients = gradients / (jnp.maximum(typical, norms / _CLIP)[:, None] + 1e-30)
+        divisors = jnp.maximum(typical, norms / _CLIP)[:, None] + 1e-30
+        gradients, noises = gradients / divisors, noises / divisors
 
     _, unflatten = ravel_pytree(shared.outer.params)
     gradient = unflatten(gradients.mean(0))
@@ -136,8 +155,10 @@ def update(
         gradient_norm=gradient_norm,
         diverged=diverged,
         skipped=~is_finite,
-        inner_steps=total.steps.sum() * problem.estimator.runs_per_particle,
+        inner_steps=total.steps.sum() * problem.estimators[0].runs_per_particle,
         divergences_in_a_row=in_a_row,
+        gradient=noise.sketch(gradients.mean(0)),
+        noise=noises.mean(0),
     )
 
 
@@ -152,23 +173,27 @@ def first_state(problem: Problem, mesh: Mesh, theta: Tree, seed: jax.Array) -> S
     def first_particles(family: int) -> Tree:
         unroll = _unroll(problem, family, shared, None)
         keys = _keys(shared, family, 0, jnp.arange(mesh.padded(problem.recipe.pairs)))
-        return jax.vmap(lambda key: problem.estimator.init(unroll, trainable, key))(keys)
+        return jax.vmap(lambda key: problem.estimators[family].init(unroll, trainable, key))(keys)
 
     return State(shared, [first_particles(family) for family in range(len(problem.families))])
 
 
 def _unroll(problem: Problem, family: int, shared: Shared, data: Tree) -> Unroll:
     recipe = problem.recipe
-    longest: int | jax.Array = recipe.max_horizon
+    horizons, teacher = Horizons.of(recipe, problem.families[family]), None
     if recipe.horizon_growth_steps:
         grown = jnp.minimum(shared.step / recipe.horizon_growth_steps, 1.0)
-        longest = recipe.min_horizon * (recipe.max_horizon / recipe.min_horizon) ** grown
+        horizons = horizons._replace(grown=grown)
+    if problem.teacher:
+        faded = shared.step / recipe.teacher_steps if recipe.teacher_steps else 0.0
+        teacher = Teacher(problem.teacher, jnp.maximum(jnp.float32(1 - faded), 0))
     return episodes(
         problem.families[family],
         data,
         lambda trainable: problem.architecture.opt_fn(problem.join(trainable, shared.frozen)),
         problem.objective,
-        (recipe.min_horizon, longest),
+        horizons,
+        teacher,
     )
 
 

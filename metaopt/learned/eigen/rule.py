@@ -66,6 +66,7 @@ class Eigen(Architecture):
     needs_num_steps: ClassVar[bool] = True
     pools_vectors: ClassVar[bool] = True
     mostly_products: ClassVar[bool] = True
+    recipe_defaults: ClassVar = {**Architecture.recipe_defaults, "sigma": 0.1, "outer_rate": 0.04}
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
         # Without a layout, buckets follow the stored shapes, as they do in format 1 checkpoints.

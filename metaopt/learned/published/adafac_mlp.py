@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +74,8 @@ class AdafacMLP(PerTensor):
     width_aware: Flag = False
     input_layers: Annotated[str, _check_text] | None = None
     output_layers: Annotated[str, _check_text] | None = None
+
+    recipe_defaults: ClassVar = {**PerTensor.recipe_defaults, "sigma": 0.03, "outer_rate": 0.03}
 
     def features(self, entries: AdafactorEntries) -> list[jax.Array]:
         """The MLP's inputs, as `EntrywiseMLP` takes them."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,8 @@ class Celo2(PerTensor):
     adamw: Flag = False
     schedule: str | None = None
     warmup_fraction: Fraction = 0.05
+
+    recipe_defaults: ClassVar = {**PerTensor.recipe_defaults, "sigma": 0.03, "outer_rate": 0.03}
 
     def __post_init__(self) -> None:
         super().__post_init__()
