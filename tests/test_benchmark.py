@@ -99,6 +99,10 @@ def test_outputs_keep_names_as_text(folder):
         next(csv.DictReader((folder / "results.csv").read_text().splitlines()))["optimizer"]
         == f"'{NASTY}"
     )
+    assert (folder / "figures/ranking.pdf").read_bytes().startswith(b"%PDF")
+    assert len(list((folder / "figures").glob("task-*.pdf"))) == 1
+    assert r"=$<$script$>$\$x\_\$/../a & 2.0" in (folder / "tables.tex").read_text()
+    assert r"| =\<script>\$x_\$/../a | 2.0" in (folder / "tables.md").read_text()
     runs = [path.parent for path in (folder / "events").rglob("events.*")]
     assert len(runs) == 6 and {run.parent.parent for run in runs} == {folder / "events"}
     for run in runs:
@@ -198,7 +202,8 @@ def test_other_widths(tmp_path):
 )
 def test_committed_results_belong_to_their_files(path):
     results = benchmark.Results.read(path.with_suffix(""))
-    assert results.settings == benchmark.Settings.read(path) and not results.failures
+    given = benchmark.Settings.read(path).model_dump(exclude_unset=True)
+    assert given.items() <= results.settings.model_dump().items() and not results.failures
 
 
 @pytest.mark.parametrize(
@@ -251,5 +256,5 @@ def test_progress_moves_within_a_cell(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     options = {"steps": 40_000, "max_budget": 1, "progress": True}
     benchmark.run(optimizers=SLOW, out=tmp_path, **COMMON | options)
-    shares = re.findall(r"0/2  ETA .* on bowl.py:task: (\d+)", capsys.readouterr().err)
+    shares = re.findall(r"ETA .* part 1 of 1, .* on bowl.py:task: (\d+)", capsys.readouterr().err)
     assert shares == ["25", "50", "75", "99"]

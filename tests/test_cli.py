@@ -73,7 +73,7 @@ def test_help_names_each_value(command, capsys):
 def test_a_tilde_in_a_path(out, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(html, "render", lambda results: "")
+    monkeypatch.setattr(html, "render", lambda *_: "")
     shutil.copytree(DATA / "format_1", tmp_path / "home/old")
     shutil.copy(DATA / "reference/mlp.msgpack", tmp_path / "home")
     assert cli.main(["report", "~/old", f"--out={out}"]) == 0

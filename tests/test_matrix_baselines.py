@@ -152,13 +152,16 @@ def test_a_long_embedding_or_head_is_preconditioned_on_its_short_side(name, math
     ],
 )
 def test_the_outer_rate_factor_scales_the_steps_of_embeddings_and_vectors(name, options):
+    @jax.jit
     def moved(factor):
         optimizer = baselines.get(name, learning_rate=RATE, outer_rate_factor=factor, **options)
-        return optax.tree.sub(train(optimizer)[0].params, PARAMS)
+        state = optimizer.init(PARAMS, layout=LAYOUT)
+        state = jax.lax.scan(lambda *both: (optimizer.update(*both), None), state, GRADS)[0]
+        return optax.tree.sub(state.params, PARAMS)
 
-    usual = moved(None)
+    usual = moved(1.0)
     expected = {"layers": usual["layers"], "embed": 3 * usual["embed"], "b": 3 * usual["b"]}
-    assert_close(moved(3), expected, atol=2e-5)
+    assert_close(moved(3.0), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from metaopt.benchmark import scoring, tuning
+from metaopt.benchmark.forecast import Forecast, Job
 
 BUDGETS = np.array([50, 100, 200, 400])
 
@@ -58,3 +59,29 @@ def test_the_grid_extends_until_its_best_is_inside(best, highest):
     trials = tuning.rate_grid(evaluate, {"learning_rate": 1.0}, 5)
     assert tuning.best(trials).tuned == {"learning_rate": best}
     assert {best / 2, best * 2} <= {trial.tuned["learning_rate"] for trial in trials}
+
+
+def test_members_are_resampled_together_on_all_tasks():
+    """Were each task to draw its own members, ten tasks would hide the difference between them."""
+    ratio = scoring.Ratio(np.array([[1.0, 1.0], [3.0, 3.0]]), np.ones(2))
+    assert scoring.bootstrap([ratio] * 10, [scoring.geometric_mean]) == [pytest.approx((1, 3))]
+
+
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [([0.9, 0.91, 0.92], True), ([0.8, 1.0, 1.15], False), ([0.5, 0.5, np.inf], False)],
+)
+def test_more_steps_help_only_beyond_the_noise(after, expected):
+    assert scoring.improves(np.ones(3), np.array(after)) == expected
+
+
+def test_the_forecast_learns_what_each_task_and_optimizer_costs():
+    tasks, kinds, now, percents = {"a": 1, "b": 10, "c": 1}, {"x": 1, "y": 5, "z": 2}, 0, []
+    work = {Job(task, kind): 1.0 for task in tasks for kind in kinds}
+    forecast = Forecast(work, lambda percent, note: percents.append(percent), lambda: now)
+    for job in list(work)[:4]:
+        on_progress = forecast.start(job, "")
+        now += tasks[job.task] * kinds[job.kind]
+        on_progress(1.0)
+    # 70 seconds on b, and for c a guess between a's 8 and b's 80.
+    assert 70 + 8 < forecast.seconds_left() < 70 + 80 and 10 < percents[-1] < 20

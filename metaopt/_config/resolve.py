@@ -57,6 +57,10 @@ def canonical(spec: str) -> str:
     return specs.write(target, options)
 
 
+def label_of(spec: str) -> str:
+    return str(specs.parse(spec).options.get("label") or canonical(spec))
+
+
 def split_objects(
     overrides: dict[str, Any], single: set[str], listed: set[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -167,8 +171,8 @@ def optimizer(
     if not isinstance(source, str | os.PathLike):
         raise MetaoptError(f"An optimizer must be a SPEC or a base.Optimizer; got {source!r}.")
     target, options = specs.parse(os.fspath(source))
-    label = str(options.pop("label", None) or canonical(os.fspath(source)))
-    options |= values or {}
+    label = label_of(os.fspath(source))
+    options = {key: value for key, value in options.items() if key != "label"} | dict(values or {})
     name, known = target.lower(), [*registry.all_names(), *learned.names(), "pretrained"]
     if (name in known or weights.shipped(name)) and (Path(target) / weights.FILE_NAME).exists():
         raise MetaoptError(

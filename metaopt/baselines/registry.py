@@ -173,9 +173,15 @@ def search_space(name: str) -> spaces.Space:
     return dict(REGISTRY[name].space) if name in REGISTRY else spaces.around(0.01)
 
 
-def scheduled(name: str, num_steps: Scalar, /, learning_rate: Scalar, **options: Any) -> Optimizer:
-    """The optimizer as a benchmark tries it: with its usual schedule, or that of `options`."""
+def with_usual_schedule(
+    name: str, num_steps: Scalar, /, learning_rate: Scalar, **options: Any
+) -> dict[str, Any]:
+    """The options for `get` with which a benchmark tries a rate, unless they name a schedule."""
     if "schedule" in options:
-        return get(name, learning_rate=learning_rate, **options)
+        return {"learning_rate": learning_rate} | options
     default = modern.ScheduleFreeAdamW if name.startswith("schedule_free") else Baseline
-    return get(name, **REGISTRY.get(name, default).scheduled(learning_rate, num_steps) | options)
+    return REGISTRY.get(name, default).scheduled(learning_rate, num_steps) | options
+
+
+def scheduled(name: str, num_steps: Scalar, /, **options: Any) -> Optimizer:
+    return get(name, **with_usual_schedule(name, num_steps, **options))

@@ -1,6 +1,7 @@
 """An optimizer as a benchmark sees it: a function of values that are traced, and may be tuned."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +9,16 @@ from typing import Any
 import jax
 
 from metaopt._config import resolve, specs
-from metaopt._util import files
+from metaopt._util import files, trees
 from metaopt._util.errors import MetaoptError, construct
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, Scalar
 from metaopt.baselines import full_spaces, registry, spaces
 from metaopt.baselines.scaled import Scaled
-from metaopt.baselines.spaces import Choice, Dimensions, Interval
+from metaopt.baselines.spaces import Choice, Dimensions
 from metaopt.benchmark import ranges
-from metaopt.benchmark.settings import Search
+from metaopt.benchmark.records import Cell
+from metaopt.benchmark.settings import USUAL_STEPS, Search
 from metaopt.benchmark.tuning import RATE, Point
 
 _Tuned = dict[str, Scalar]
@@ -34,6 +36,9 @@ class Candidate:
     is_learned: bool = False
     search: Search = "grid"
     """How `space` is searched."""
+    spec: str | None = None
+    member: int = 0
+    """Its place among the weights that share its label."""
 
     @staticmethod
     def fixed(label: str, optimizer: Optimizer) -> "Candidate":
@@ -79,6 +84,19 @@ class Candidate:
             for value in span.values if isinstance(span, Choice) else (span.low, span.high):
                 self.build(self.theta, middle | {name: value}, num_steps)
 
+    def definition(self) -> str:
+        """A hash of its class, options and search space, but not of its weights."""
+        names = []  # a name may spell out theta, unless that is traced
+        jax.eval_shape(
+            lambda theta: names.append(self.build(theta, self.middle(), USUAL_STEPS).name),
+            self.theta,
+        )
+        search = (self.search, self.space) if self.space else None
+        return hashlib.sha256(repr((names, search)).encode()).hexdigest()[:16]
+
+    def weights_digest(self) -> str:
+        return "" if self.theta is None else trees.digest(self.theta)
+
 
 def tunable(label: str, factory: Callable[..., Optimizer], /, **options: Any) -> Candidate:
     """Your own optimizer with its search space, for the `optimizers` of `benchmark.run`.
@@ -113,49 +131,69 @@ def from_source(
     """A SPEC's option `label` names the optimizer in the results."""
     if isinstance(source, Candidate):
         return source
-    is_spec = isinstance(source, str | os.PathLike)
-    own = ranges.in_options(specs.parse(os.fspath(source)).options) if is_spec else {}  # type: ignore[arg-type]
-    first = {k: s.low if isinstance(s, Interval) else s.values[0] for k, s in own.items()}
+    if not isinstance(source, str | os.PathLike):
+        return _named(resolve.optimizer(source))
+    spec = os.fspath(source)
+    own = ranges.in_options(specs.parse(spec).options)
     # A range of rates is tried under the usual schedule, like a rate that is left open.
-    named = resolve.optimizer(source, first, is_rate_open=RATE in own)
+    named = resolve.optimizer(spec, ranges.lowest(own), is_rate_open=RATE in own)
+    if named.name is not None:
+        candidate = _baseline(named, own, search)
+    else:
+        candidate = _searched(spec, named, own) if own else _named(named)
     if own and search == "grid":  # which would ignore all but the rate
         search = "full"
-        usual_search: Search = "grid"
-    else:
-        usual_search = search
-    if named.name is not None:
-        return _baseline(named, own, search, usual_search)
-    if not own:
-        if named.ready is not None:
-            return Candidate.fixed(named.label, named.ready)
-        assert named.architecture is not None
-        return Candidate.learned(named.label, named.architecture, named.theta, named.options)
+    return dataclasses.replace(candidate, spec=spec, search=search if candidate.space else "grid")
 
+
+def _named(named: resolve.NamedOptimizer) -> Candidate:
+    if named.architecture is not None:
+        return Candidate.learned(named.label, named.architecture, named.theta, named.options)
+    return Candidate.fixed(named.label, named.build())
+
+
+def _searched(spec: str, named: resolve.NamedOptimizer, own: ranges.Own) -> Candidate:
     def build(theta: Tree, tuned: _Tuned, num_steps: Scalar) -> Optimizer:
-        return dataclasses.replace(resolve.optimizer(source, tuned), theta=theta).build()
+        return dataclasses.replace(resolve.optimizer(spec, tuned), theta=theta).build()
 
     space = ranges.as_declared(own, type(named.architecture or named.ready))
     theta, is_learned = jax.device_get(named.theta), named.architecture is not None
-    return Candidate(named.label, build, space, theta, is_learned, search)
+    return Candidate(named.label, build, space, theta, is_learned)
 
 
-def _baseline(
-    named: resolve.NamedOptimizer,
-    own: dict[str, Interval | Choice],
-    search: Search,
-    usual_search: Search,
-) -> Candidate:
+def _baseline(named: resolve.NamedOptimizer, own: ranges.Own, search: Search) -> Candidate:
     name = str(named.name)
     fixed = {key: value for key, value in named.options.items() if key not in own}
 
     def build(theta: Tree, tuned: _Tuned, num_steps: Scalar) -> Optimizer:
         return registry.scheduled(name, num_steps, **tuned, **fixed)
 
-    usual = full_spaces.full_space(name) if usual_search == "full" else registry.search_space(name)
+    usual = full_spaces.full_space(name) if search == "full" else registry.search_space(name)
     space = {
         key: span
         for key, span in usual.items()
-        if key not in fixed and (key == RATE or usual_search != "grid")
+        if key not in fixed and (key == RATE or search != "grid")
     }
     space |= ranges.as_declared(own, registry.REGISTRY.get(name))
-    return Candidate(named.label, build, space, search=search)
+    return Candidate(named.label, build, space)
+
+
+def rebuilt(
+    cell: Cell, spec: str | None, source: files.PathLike | Optimizer | Candidate | None
+) -> Optimizer:
+    """The optimizer that a cell measured, from `source` or else from its stored SPEC."""
+    assert cell.outcome is not None
+    advice = "Pass source=, with what the benchmark was given."
+    if source is None:
+        if (source := spec) is None:
+            raise MetaoptError(f"{cell.optimizer} was given as an object. {advice}")
+        target, options = specs.parse(source)
+        if specs.python_file(target) or "architecture" in options:
+            raise MetaoptError(f"Results never import code, and {source} names some. {advice}")
+    candidate = from_source(source)
+    optimizer = candidate.build(candidate.theta, cell.outcome.tuned, cell.outcome.steps)
+    if optimizer.name != cell.name or cell.weights_digest not in ("", candidate.weights_digest()):
+        raise MetaoptError(
+            f"{cell.optimizer} now has other weights or settings than were measured. {advice}"
+        )
+    return optimizer

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import typing
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,16 +12,18 @@ from metaopt._util import limits
 from metaopt._util.errors import MetaoptError
 from metaopt.baselines.full_spaces import TOTAL_DECAY
 from metaopt.baselines.spaces import Choice, Interval, Setting
-from metaopt.benchmark.tuning import RATE
+from metaopt.benchmark.tuning import RATE, Point
 
 _NUMBER = r"\s*[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?\s*"
 _RANGE = re.compile(rf"{_NUMBER}(?:\.\.{_NUMBER}){{1,2}}", re.IGNORECASE)
 _NEVER_SEARCHED = {"label", "freeze", "architecture"}
 
+Own = dict[str, Interval | Choice]
 
-def in_options(options: Mapping[str, Any]) -> dict[str, Interval | Choice]:
+
+def in_options(options: Mapping[str, Any]) -> Own:
     """The options that ask for a search."""
-    found: dict[str, Interval | Choice] = {}
+    found: Own = {}
     for key, value in options.items():
         if not isinstance(value, str) or key in _NEVER_SEARCHED:
             continue
@@ -51,14 +54,23 @@ def _interval(key: str, text: str) -> Interval:
     return Interval(low, high, start=start[0] if start else None)
 
 
-def as_declared(
-    space: Mapping[str, Interval | Choice], owner: type | None
-) -> dict[str, Interval | Choice]:
-    """A field that `owner` declares a decay, such as a momentum, is searched in one minus it."""
+def lowest(space: Own) -> Point:
+    """A point of the space, with whole numbers as a SPEC gives them."""
+
+    def low(span: Interval) -> float:
+        return int(span.low) if span.low.is_integer() else span.low
+
+    return {k: s.values[0] if isinstance(s, Choice) else low(s) for k, s in space.items()}
+
+
+def as_declared(space: Own, owner: type | None) -> Own:
+    """Checked against `owner`'s fields. A decay rate is searched in one minus its value."""
     fields = limits.annotations(owner) if owner and dataclasses.is_dataclass(owner) else {}
-    return {
-        key: dataclasses.replace(span, is_decay=True)
-        if isinstance(span, Interval) and limits.is_decay(fields.get(key))
-        else span
-        for key, span in space.items()
-    }
+    declared = dict(space)
+    for key, span in space.items():
+        if isinstance(span, Interval) and key in fields:
+            if {fields[key], *typing.get_args(fields[key])[:1]} & {int, bool, str}:
+                raise MetaoptError(f"{key} is not continuous: list its values, as in {key}=2|4|8.")
+            limits.check(key, span.high, fields[key])
+            declared[key] = dataclasses.replace(span, is_decay=limits.is_decay(fields[key]))
+    return declared

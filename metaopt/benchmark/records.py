@@ -1,11 +1,15 @@
 """What a benchmark measures, as it is stored in `results.json`. Non-finite values are null."""
 
+import contextlib
 import math
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
 import pydantic
 
+from metaopt._config import resolve
+from metaopt._util.errors import MetaoptError
 from metaopt.baselines.spaces import Setting
 from metaopt.benchmark.settings import Settings
 
@@ -26,6 +30,14 @@ def signed(values: Any, settings: Settings) -> np.ndarray:
 
 def score_name(settings: Settings) -> str:
     return f"{settings.split}/{settings.metric.lstrip('-')}"
+
+
+def differences(one: object, other: object, keys: Iterable[str]) -> list[str]:
+    return [
+        f"{key} is {getattr(one, key)!r}, not {getattr(other, key)!r}"
+        for key in keys
+        if getattr(one, key) != getattr(other, key)
+    ]
 
 
 class TrialRecord(pydantic.BaseModel):
@@ -82,6 +94,21 @@ class Cell(pydantic.BaseModel):
     misdeclared: dict[int, Outcome] = {}
     """From a wrong `num_steps` to the runs that were told it."""
     error: str | None = None
+    member: int = 0
+    """Which of the weights that share this label, such as several meta-training seeds."""
+    spec: str | None = None
+    """None for an object, and in format 1."""
+    weights_digest: str = ""
+    """Of theta."""
+    definition: str = ""
+    """A hash of the optimizer's options and search space, which is the same on any machine."""
+    program: str = ""
+    """A hash of the programs behind `outcome`. It changes with the version of JAX too."""
+    reused_from: str | None = None
+
+    @property
+    def key(self) -> tuple[str, int, str]:
+        return self.optimizer, self.member, self.task
 
 
 class TaskRecord(pydantic.BaseModel):
@@ -96,6 +123,8 @@ class TaskRecord(pydantic.BaseModel):
     """The line on its rows, target and model."""
     stream_digest: str = ""
     """Of the streamed data that `steps` steps read, if `data_digest` does not cover it."""
+    layout: dict[str, Any] | None = None
+    """The arguments of the `Layout` that optimizers were given."""
 
 
 class Record(pydantic.BaseModel):
@@ -108,6 +137,16 @@ class Record(pydantic.BaseModel):
     cells: list[Cell]
     evaluation: Literal["each_row", "sampled", "mixed"] = "sampled"
     """How final validation and test scores were taken. Format 1 sampled batches on every task."""
+
+    def spec_of(self, cell: Cell) -> str | None:
+        """None for an object. Format 1 lists SPECs only in the settings, among objects' names."""
+        if cell.definition:
+            return cell.spec
+        for spec in (*self.settings.optimizers, *self.settings.references):
+            with contextlib.suppress(MetaoptError):
+                if resolve.label_of(spec) == cell.optimizer:
+                    return spec
+        return None
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> "Record":

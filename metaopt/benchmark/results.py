@@ -1,8 +1,7 @@
 """A benchmark's results: reading, merging and ranking them."""
 
-import dataclasses
+import collections
 import json
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,34 +9,16 @@ import pydantic
 
 from metaopt._util import files
 from metaopt._util.errors import MetaoptError, unknown
-from metaopt.benchmark import scoring
-from metaopt.benchmark.records import FORMAT_VERSION, Cell, Record, TaskRecord
-from metaopt.benchmark.scoring import Match, Speedup
-from metaopt.benchmark.settings import METHOD
+from metaopt.base import Optimizer
+from metaopt.benchmark import candidates, merging, standing
+from metaopt.benchmark.candidates import Candidate
+from metaopt.benchmark.records import FORMAT_VERSION, Cell, Outcome, Record, TaskRecord
+from metaopt.benchmark.scoring import Match
+from metaopt.benchmark.standing import Pair, Standing
+from metaopt.layout import Layout
 
 FILE_NAME = "results.json"
 _MOST_BYTES = 256 << 20
-_MIXED = "some validation and test scores count each row once, and older ones sample batches"
-
-
-@dataclasses.dataclass(frozen=True)
-class Standing:
-    """One optimizer against one reference, over the tasks. Means are geometric."""
-
-    optimizer: str
-    speedup: float
-    bound: str
-    """`>` or `<` if some tasks gave bounds, and `~` if they gave both kinds."""
-    interval: tuple[float, float]
-    iqm: float
-    iqm_interval: tuple[float, float]
-    by_task: dict[str, Speedup]
-    wall_clock: dict[str, float]
-    """The speed-up in time, for each task on which the optimizer ran."""
-    trials: float
-    """Per task, on average."""
-    diverged: int
-    failed_cells: int
 
 
 class Results:
@@ -45,6 +26,7 @@ class Results:
 
     Args:
         record: The content of a `results.json`. `benchmark.run` and `Results.read` supply it.
+        measured: The optimizers that ran, which `benchmark.run` supplies for `optimizer`.
 
     Examples:
         >>> from metaopt import benchmark
@@ -60,11 +42,15 @@ class Results:
         for the interquartile mean and its intervals. https://arxiv.org/abs/2108.13264
     """
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, measured: Sequence[Candidate] = ()) -> None:
         self.record, self.settings = record, record.settings
         self.optimizers = list(dict.fromkeys(cell.optimizer for cell in record.cells))
         self.variants = list(dict.fromkeys(task.variant for task in record.tasks))
-        self._cells = {(cell.optimizer, cell.task): cell for cell in record.cells}
+        self._measured = {(one.label, one.member): one for one in measured}
+        self._members = collections.defaultdict(list)
+        for cell in record.cells:
+            self._members[cell.optimizer, cell.task].append(cell)
+        self._cells = {key: _pooled(members) for key, members in self._members.items()}
         self._standings: dict[tuple[str, str, str], Standing] = {}
 
     @classmethod
@@ -89,9 +75,58 @@ class Results:
             ) from error
 
     def cell(self, optimizer: str, task: str) -> Cell:
-        """An optimizer's tuning, curves and step time on a task."""
+        """An optimizer's tuning, curves and step time on a task.
+
+        Of weights that share a label, it has the runs of all, and the tuning of the first.
+        """
         missing = Cell(optimizer=optimizer, task=task, error="It was not run.")
         return self._cells.get((optimizer, task), missing)
+
+    def members(self, optimizer: str, task: str) -> list[Cell]:
+        """A cell for each of the weights that share this label; usually one."""
+        return list(self._members.get((optimizer, task), ()))
+
+    def optimizer(
+        self,
+        label: str,
+        task: str | None = None,
+        member: int = 0,
+        source: files.PathLike | Optimizer | Candidate | None = None,
+    ) -> Optimizer:
+        """The optimizer as it was tuned for a task, with its schedule and the task's layout.
+
+        Args:
+            label: Its name in these results.
+            task: It may be left out if there is only one.
+            member: Which of the weights that share the label.
+            source: What `benchmark.run` was given, for results that were read from a file, if that
+                was an object or your own code, or if its weight file has moved.
+
+        Examples:
+            >>> from metaopt import benchmark
+            >>> results = benchmark.run(
+            ...     optimizers="sgd", references="sgd", tasks="ackley", steps=10, max_budget=1
+            ... )
+            >>> tx = results.optimizer("sgd", task="ackley").as_optax(num_steps=10)
+        """
+        self._check_label(label)
+        tasks = {one.name: one for one in self.record.tasks}
+        if task is None and len(self.tasks()) > 1:
+            raise MetaoptError(f"{label} was tuned for each task: give one of {', '.join(tasks)}.")
+        if (task := self.tasks()[0].name if task is None else task) not in tasks:
+            raise unknown("task in these results:", task, tasks)
+        cell = next((c for c in self.members(label, task) if c.member == member), None)
+        if cell is None or cell.outcome is None:
+            reason = cell.error if cell else f"It has no member {member}."
+            raise MetaoptError(f"{label} has no result on {task}. {reason}")
+        given = self._measured.get((label, member)) if source is None else source
+        optimizer = candidates.rebuilt(cell, self.record.spec_of(cell), given)
+        layout = tasks[task].layout
+        return optimizer._with_layout(None if layout is None else Layout(**layout))
+
+    def _check_label(self, label: str) -> None:
+        if label not in self.optimizers:
+            raise unknown("optimizer in these results:", label, self.optimizers)
 
     def tasks(self, variant: str = "") -> list[TaskRecord]:
         """Those of the main benchmark, or of one of `variants`: another horizon or width."""
@@ -104,70 +139,55 @@ class Results:
 
     def match(self, optimizer: str, task: TaskRecord, reference: str) -> Match | None:
         """None if the reference failed on the task."""
-        ours, theirs = self.cell(optimizer, task.name), self.cell(reference, task.name)
-        if theirs.outcome is None:
-            return None
-        ladder = sorted([theirs.outcome, *theirs.other_budgets], key=lambda outcome: outcome.steps)
-        failed = np.full(self.settings.seeds, np.inf)
-        return Match(
-            ours.outcome.scores(self.settings) if ours.outcome else failed,
-            task.steps * ours.gradients_per_step,
-            np.array([outcome.steps * theirs.gradients_per_step for outcome in ladder]),
-            np.array([outcome.scores(self.settings) for outcome in ladder]),
-            floor=theirs.gradients_per_step / ours.gradients_per_step / self.settings.max_budget,
-        )
+        cells = (self.cell(name, task.name) for name in (optimizer, reference))
+        return standing.match(Pair(task, *cells), self.settings)
+
+    def pairs(self, optimizer: str, reference: str | None = None, variant: str = "") -> list[Pair]:
+        """For each task, an optimizer's cell and a reference's, by default the first's."""
+        names = optimizer, reference or self.record.references[0]
+        return [Pair(t, *(self.cell(n, t.name) for n in names)) for t in self.tasks(variant)]
 
     def standing(self, optimizer: str, reference: str | None = None, variant: str = "") -> Standing:
-        """An optimizer's speed-ups over a reference, by default the first."""
+        """An optimizer's speed-ups and gaps in score over a reference, by default the first."""
         reference = reference or self.record.references[0]
-        if optimizer not in self.optimizers:
-            raise unknown("optimizer in these results:", optimizer, self.optimizers)
+        self._check_label(optimizer)
         if reference not in self.record.references:
             raise unknown("reference in these results:", reference, self.record.references)
         key = optimizer, reference, variant
         if key not in self._standings:
-            self._standings[key] = self._stand(*key)
+            self._standings[key] = standing.stand(optimizer, self.pairs(*key), self.settings)
         return self._standings[key]
 
     def ranking(self, reference: str | None = None, variant: str = "") -> list[Standing]:
-        """Best first."""
+        """Best first, by speed-up; where that is equal or means nothing, by the gap in score."""
+        sign = -1 if self.settings.metric.startswith("-") else 1
+
+        def place(one: Standing) -> tuple[float, ...]:
+            return tuple(np.nan_to_num([-one.speedup, sign * one.gap.ratio], nan=np.inf))
+
         standings = [self.standing(name, reference, variant) for name in self.optimizers]
-        return sorted(standings, key=lambda standing: -standing.speedup)
-
-    def _stand(self, optimizer: str, reference: str, variant: str) -> Standing:
-        tasks = self.tasks(variant)
-        matches = {t.name: m for t in tasks if (m := self.match(optimizer, t, reference))}
-        by_task = {task: match.speedup() for task, match in matches.items()}
-        wall_clock = {}
-        for task, speedup in by_task.items():
-            ours, theirs = (_time_per_gradient(self.cell(o, task)) for o in (optimizer, reference))
-            if ours and theirs:
-                wall_clock[task] = speedup.value * theirs / ours
-        values = [speedup.value for speedup in by_task.values()]
-        statistics = scoring.geometric_mean, scoring.interquartile_mean
-        means, intervals = [np.nan] * 2, [(np.nan, np.nan)] * 2
-        if matches:
-            means = [statistic(values) for statistic in statistics]
-            intervals = scoring.bootstrap(list(matches.values()), statistics)
-        bounds = {speedup.bound for speedup in by_task.values()} - {""}
-        outcomes = [o for task in tasks if (o := self.cell(optimizer, task.name).outcome)]
-        return Standing(
-            optimizer,
-            speedup=means[0],
-            bound="~" if len(bounds) > 1 else "".join(bounds),
-            interval=intervals[0],
-            iqm=means[1],
-            iqm_interval=intervals[1],
-            by_task=by_task,
-            wall_clock=wall_clock,
-            trials=sum(len(outcome.trials) for outcome in outcomes) / max(len(outcomes), 1),
-            diverged=sum(int(np.isinf(o.scores(self.settings)).sum()) for o in outcomes),
-            failed_cells=len(tasks) - len(outcomes),
-        )
+        return sorted(standings, key=place)
 
 
-def _time_per_gradient(cell: Cell) -> float | None:
-    return cell.timing.over_reference / cell.gradients_per_step if cell.timing else None
+def _pooled(members: list[Cell]) -> Cell:
+    """One cell with the runs of all. It has failed if any of them has."""
+    if len(members) == 1 or not all(cell.outcome for cell in members):
+        return next((cell for cell in members if not cell.outcome), members[0])
+
+    def joined(outcomes: list[Outcome]) -> Outcome:
+        first = outcomes[0]
+        curves = {name: [row for o in outcomes for row in o.curves[name]] for name in first.curves}
+        return first.model_copy(update={"curves": curves})
+
+    changes = {
+        "outcome": joined([cell.outcome for cell in members if cell.outcome]),
+        "misdeclared": {
+            steps: joined([cell.misdeclared[steps] for cell in members])
+            for steps in members[0].misdeclared
+            if all(steps in cell.misdeclared for cell in members)
+        },
+    }
+    return members[0].model_copy(update=changes)
 
 
 def merge(paths: Sequence[files.PathLike]) -> Results:
@@ -175,72 +195,4 @@ def merge(paths: Sequence[files.PathLike]) -> Results:
     if not paths:
         raise MetaoptError("Give at least one benchmark folder.")
     records = [Results.read(path).record for path in paths]
-    first = records[0]
-    tasks: dict[str, TaskRecord] = {}
-    cells: dict[tuple[str, str], Cell] = {}
-    for path, record in zip(paths, records, strict=True):
-        reasons = [
-            f"{name} is {getattr(record.settings, name)!r}, not {getattr(first.settings, name)!r}"
-            for name in METHOD
-            if getattr(record.settings, name) != getattr(first.settings, name)
-        ]
-        if record.hardware["kind"] != first.hardware["kind"]:
-            reasons.append(f"it ran on {record.hardware['kind']}, not {first.hardware['kind']}")
-        if record.versions.get("jax") != first.versions.get("jax"):
-            reasons.append(
-                f"it used JAX {record.versions.get('jax')}, not {first.versions.get('jax')}"
-            )
-        if record.evaluation != first.evaluation and record.settings.split != "train":
-            reasons.append(f"{_MIXED}; run the older benchmark again")
-        for task in record.tasks:
-            if not _same_task(known_task := tasks.setdefault(task.name, task), task):
-                reasons.append(f"the task {task.name} has other code or data")
-            tasks[task.name] = known_task if known_task.description else task
-        for cell in [] if reasons else record.cells:  # other settings give other shapes
-            known = cells.setdefault((cell.optimizer, cell.task), cell)
-            if known.outcome and cell.outcome and not _same_runs(known, cell, first):
-                reasons.append(
-                    f"{cell.optimizer} is another optimizer there (set label= in its SPEC)"
-                )
-            cells[cell.optimizer, cell.task] = _combined(known, cell)
-        if reasons:
-            listed = "; ".join(dict.fromkeys(reasons))
-            raise MetaoptError(f"{path} is not comparable with {paths[0]}: {listed}.")
-    for optimizer in dict.fromkeys(optimizer for optimizer, _ in cells):
-        if missing := [task for task in tasks if (optimizer, task) not in cells]:
-            raise MetaoptError(f"These are not comparable: {optimizer} never ran on {missing[0]}.")
-    listed_specs = {
-        key: tuple(dict.fromkeys(spec for r in records for spec in getattr(r.settings, key)))
-        for key in ("optimizers", "tasks")
-    }
-    evaluation = first.evaluation if len({r.evaluation for r in records}) == 1 else "mixed"
-    if evaluation == "mixed":
-        warnings.warn(f"Only the training scores are comparable: {_MIXED}.", stacklevel=1)
-    changes = {
-        "format_version": FORMAT_VERSION,
-        "settings": first.settings.model_copy(update=listed_specs),
-        "tasks": list(tasks.values()),
-        "cells": list(cells.values()),
-        "evaluation": evaluation,
-    }
-    return Results(first.model_copy(update=changes))
-
-
-def _same_task(one: TaskRecord, other: TaskRecord) -> bool:
-    ignored = {"description"}
-    if not (one.stream_digest and other.stream_digest):  # format 1 has none
-        ignored.add("stream_digest")
-    return one.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
-
-
-def _same_runs(one: Cell, other: Cell, record: Record) -> bool:
-    assert one.outcome is not None and other.outcome is not None
-    ours, theirs = (outcome.scores(record.settings) for outcome in (one.outcome, other.outcome))
-    return one.name == other.name and np.allclose(ours, theirs, rtol=1e-2)
-
-
-def _combined(known: Cell, new: Cell) -> Cell:
-    budgets = {outcome.steps: outcome for outcome in new.other_budgets + known.other_budgets}
-    return (known if known.outcome else new).model_copy(
-        update={"other_budgets": list(budgets.values())}
-    )
+    return Results(merging.merged(paths, records))

@@ -2,42 +2,34 @@
 
 import collections
 import contextlib
-import dataclasses
 import importlib.metadata
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from metaopt._config import resolve, specs
+from metaopt._config import resolve
 from metaopt._run.mesh import Mesh, hardware
 from metaopt._util import files, processes, trees
-from metaopt._util.errors import MetaoptError
 from metaopt._util.progress import track
-from metaopt.benchmark import candidates
+from metaopt.benchmark import lineup
 from metaopt.benchmark.candidates import Candidate
-from metaopt.benchmark.measure import Measurement, OnProgress
+from metaopt.benchmark.forecast import PERCENT, Forecast, Job
+from metaopt.benchmark.measure import Measurement
 from metaopt.benchmark.records import Cell, Record, TaskRecord
 from metaopt.benchmark.report import export
 from metaopt.benchmark.results import FILE_NAME, Results
-from metaopt.benchmark.settings import USUAL_STEPS, Settings, check_limits, completed
+from metaopt.benchmark.reuse import Shelf
+from metaopt.benchmark.runner import OnProgress, planned_runs
+from metaopt.benchmark.settings import Settings, check_limits, completed
 from metaopt.benchmark.workload import Workload
-from metaopt.tasks import TaskFamily, description
-from metaopt.tasks.checks import check_objective
+from metaopt.tasks import description
 
 _PACKAGES = ("metaopt-jax", "jax", "optax", "dm-haiku", "numpy")
 _LEAST_COPIES = 3  # of the weights in any run: its first ones, its own, and their gradient
-
-
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-    family: TaskFamily
-    settings: Settings
-    name: str
-    variant: str = ""
 
 
 def run(
@@ -57,7 +49,7 @@ def run(
         out: The folder for the results, the report and the cache of cells.
         progress: Whether to show a line on each task, and progress, on standard error.
         **overrides: Keys of `Settings`. An optimizer may be a `base.Optimizer`, which runs as it
-            is, and a task may be a `TaskFamily`.
+            is, or come from `tunable`. A task may be a `TaskFamily`.
 
     Examples:
         >>> from metaopt import benchmark
@@ -72,18 +64,20 @@ def run(
         https://arxiv.org/abs/2306.07179
     """
     keys = {"optimizers", "references", "tasks"}
-    given, recorded = resolve.split_objects(overrides, single=set(), listed=keys)
+    given, recorded = resolve.split_objects(overrides, single=set(), listed=keys | {"reuse"})
     settings = Settings.of(settings, recorded)
     sources = {key: given.get(key, getattr(settings, key)) for key in keys}
     check_limits(settings)
     families = resolve.task_families(sources["tasks"])
     settings = completed(settings, families)
-    entries = _entries(families, sources["tasks"], settings)
-    everyone, references = _candidates(sources["optimizers"], sources["references"], settings)
+    entries = lineup.tasks(families, sources["tasks"], settings)
+    everyone, references = lineup.optimizers(sources["optimizers"], sources["references"], settings)
     mesh, folder = Mesh(settings.devices), files.expand(out)
     workloads = collections.deque(Workload(e.family, e.settings, mesh) for e in entries)
     for workload in workloads:
         workload.check_memory(_LEAST_COPIES * trees.nbytes(workload.shapes))
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    shelf = Shelf(settings, versions, hardware())
     if progress:
         description.show(workload.description for workload in workloads)
 
@@ -95,33 +89,22 @@ def run(
                 stack.enter_context(files.exclusive(folder))
             if (folder / FILE_NAME).exists():
                 Results.read(folder)  # refuses to replace a foreign or newer file
-        total = len(entries) * (len(everyone) * (1 + settings.misdeclare) + len(references))
-        report = stack.enter_context(track("Benchmarking", total, show=progress))
-        started = iter(range(total))
-
-        def announce(note: str) -> OnProgress:
-            report(done := next(started), note)
-            return lambda share: report(done + share, f"{note}: {share:.1%}")
-
+        work: dict[Job, float] = {}
+        for entry, workload in zip(entries, workloads, strict=True):
+            # Only for the ETA, and only to compare tasks: the count takes a trace.
+            step = workload.operations_a_step() if progress and len(entries) > 1 else 1.0
+            for kind, runs in _plan(everyone, references, settings).items():
+                work[Job(entry.name, kind)] = runs * workload.steps * step
+        report = stack.enter_context(track("Benchmarking", PERCENT, show=progress))
+        forecast = Forecast(work, report)
         tasks, cells = [], []
         for entry in entries:
             workload = workloads.popleft()  # its data leaves the devices when the next one starts
-            tasks.append(
-                TaskRecord(
-                    name=entry.name,
-                    steps=workload.steps,
-                    parameters=workload.parameters,
-                    data_digest=workload.data_digest,
-                    fingerprint=workload.fingerprint[:16],
-                    variant=entry.variant,
-                    description=workload.description,
-                    stream_digest=workload.stream_digest.up_to(workload.steps),
-                )
+            tasks.append(task := workload.record(entry.name, entry.variant))
+            cells += _measure(
+                workload, task, everyone, references, folder / "cells", shelf, forecast
             )
-            measured = _measure(workload, everyone, references, folder / "cells", announce)
-            cells += [cell.model_copy(update={"task": entry.name}) for cell in measured]
-        report(total, "")
-        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        report(PERCENT, "")
         record = Record(
             settings=settings,
             versions=versions | {"python": platform.python_version()},
@@ -131,94 +114,71 @@ def run(
             cells=cells,
             evaluation="each_row",
         )
-        results = Results(record)
+        results = Results(record, everyone)
         if processes.is_main_process():
             export.write(results, folder)
     return results
 
 
-def _candidates(
-    optimizers: Any, references: Any, settings: Settings
-) -> tuple[list[Candidate], list[str]]:
-    """Everyone who runs, references included, and the references' labels."""
-    by_label: dict[str, Candidate] = {}
-    identities: dict[str, Any] = {}
-    labels = []
-    for source in (*optimizers, *references):
-        candidate = candidates.from_source(source, settings.search)
-        identity = resolve.canonical(source) if isinstance(source, str) else id(source)
-        if identities.setdefault(candidate.label, identity) != identity:
-            raise MetaoptError(
-                f"Two optimizers are both named {candidate.label!r}. Give a SPEC the option "
-                "label=NAME, or an object another name."
-            )
-        candidate.check(settings.steps or USUAL_STEPS)
-        if settings.tune_learned:
-            candidate = candidate.with_tuned_multiplier(settings.search)
-        by_label[candidate.label] = candidate
-        labels.append(candidate.label)
-    return list(by_label.values()), list(dict.fromkeys(labels[len(optimizers) :]))
-
-
-def _entries(families: list[TaskFamily], sources: Any, settings: Settings) -> list[_Entry]:
-    for family in families:
-        check_objective(family, settings.split, settings.metric)
-    entries = [_Entry(family, settings, family.name) for family in families]
-    for steps in dict.fromkeys(settings.horizons):
-        other = settings.model_copy(update={"steps": steps})
-        entries += [
-            _Entry(f, other, f"{f.name} ({steps} steps)", f"{steps} steps") for f in families
-        ]
-    for width in dict.fromkeys(settings.widths):
-        if not all(isinstance(source, str) for source in sources):
-            raise MetaoptError("widths applies only to built-in tasks that are given by name.")
-        wide = [f"{s}{',' if specs.parse(s).options else ':'}width={width:g}" for s in sources]
-        for family, wider in zip(families, resolve.task_families(wide), strict=True):
-            variant = f"{width:g}x width"
-            entries.append(_Entry(wider, settings, f"{family.name} ({variant})", variant))
-    return entries
+def _plan(
+    everyone: list[Candidate], references: list[str], settings: Settings
+) -> dict[tuple[str, int, str], float]:
+    """For each kind of job on a task, about how many runs of the task's budget it takes."""
+    runs: dict[tuple[str, int, str], float] = {}
+    for one in everyone:
+        runs[one.label, one.member, "main"] = planned_runs(one, settings)
+        if settings.misdeclare:
+            runs[one.label, one.member, "misdeclared"] = 2 * settings.seeds
+        if one.label in references and settings.max_budget > 1:
+            runs[one.label, 0, "ladder"] = planned_runs(one, settings, True) * settings.max_budget
+    return runs
 
 
 def _measure(
     workload: Workload,
+    task: TaskRecord,
     everyone: list[Candidate],
     references: list[str],
     cache: Path,
-    announce: Callable[[str], OnProgress],
+    shelf: Shelf,
+    forecast: Forecast,
 ) -> list[Cell]:
-    task = workload.family.name
-    cells = {c.label: Cell(optimizer=c.label, task=task) for c in everyone}
-    kept: dict[str, Measurement] = {}
+    settings = workload.settings
+    cells = [
+        Cell(optimizer=c.label, member=c.member, task=task.name, spec=c.spec) for c in everyone
+    ]
+    kept: list[Measurement] = []
 
-    @contextlib.contextmanager
-    def recording_failure(label: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # an optimizer may be anyone's code
-            if processes.several_processes() and not isinstance(error, ValueError | TypeError):
-                raise  # a lost host: the others could not agree on going on
-            cells[label].error = f"{type(error).__name__}: {error}".strip()[:500]
+    def announce(cell: Cell, kind: str, what: str = "") -> OnProgress:
+        job = Job(task.name, (cell.optimizer, cell.member, kind))
+        return forecast.start(job, f"{cell.optimizer}{what} on {task.name}")
 
-    by_label = {candidate.label: candidate for candidate in everyone}
-    for label in dict.fromkeys([*references, *by_label]):  # the others are timed beside a reference
-        report = announce(f"{label} on {task}")
-        with recording_failure(label):
-            measurement = Measurement(workload, by_label[label], cache)
-            cells[label] = measurement.cell
-            measurement.run(report)
-            measurement.time(next(iter(kept.values()), measurement))
-            if label in references:
-                kept[label] = measurement
-        if workload.settings.misdeclare:
-            report = announce(f"{label} with a wrong num_steps on {task}")
-            if not cells[label].error:
-                with recording_failure(label):
-                    measurement.misdeclare(report)
-    outcomes = [cell.outcome for cell in cells.values() if cell.outcome]
-    scores = np.array([outcome.scores(workload.settings) for outcome in outcomes])
-    for label in references:
-        report = announce(f"{label} at other budgets on {task}")
-        if label in kept:
-            with recording_failure(label):
-                kept[label].bracket(scores, report)
-    return list(cells.values())
+    # The others are timed beside the first reference that works.
+    order = [*references, *(one.label for one in everyone)]
+    for one, cell in sorted(
+        zip(everyone, cells, strict=True), key=lambda x: order.index(x[0].label)
+    ):
+        report = announce(cell, "main")
+        with _recording_failure(cell):
+            measurement = Measurement(workload, one, cell, cache)
+            measurement.run(report, shelf.find(cell, task, references[0]))
+            measurement.time(next(iter(kept), measurement))
+            if one.label in references:
+                kept.append(measurement)
+            if settings.misdeclare:
+                measurement.misdeclare(announce(cell, "misdeclared", " with a wrong num_steps"))
+    scores = np.array([cell.outcome.scores(settings) for cell in cells if cell.outcome])
+    for reference in kept if settings.max_budget > 1 else ():
+        with _recording_failure(reference.cell):
+            reference.bracket(scores, announce(reference.cell, "ladder", " at other budgets"))
+    return cells
+
+
+@contextlib.contextmanager
+def _recording_failure(cell: Cell) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # an optimizer may be anyone's code
+        if processes.several_processes() and not isinstance(error, ValueError | TypeError):
+            raise  # a lost host: the others could not agree on going on
+        cell.error = f"{type(error).__name__}: {error}".strip()[:500]

@@ -72,6 +72,8 @@ class Settings(config.Settings):
     """Also tunes a multiplier on each learned optimizer's steps."""
     misdeclare: bool = False
     """Also runs each winner with half and twice the true num_steps declared."""
+    reuse: Annotated[tuple[str, ...], OneOrMany] = ()
+    """Stored results, whose cells are taken wherever the method, task and optimizer agree."""
     eval_batches: Count = 64
     """Batches behind a final training score. Points on a curve use a quarter as many."""
     precision: Annotated[str, pydantic.BeforeValidator(_precision)] = "default"
@@ -113,6 +115,11 @@ def completed(settings: Settings, families: Sequence[TaskFamily]) -> Settings:
     if settings.precision == "default":
         changes["precision"] = jax.config.values["jax_default_matmul_precision"] or "default"
     return settings.model_copy(update=changes)
+
+
+def may_saturate(settings: Settings) -> bool:
+    """Whether to look for tasks on which more steps do not help the reference."""
+    return settings.split != "train" or settings.search == "full"
 
 
 def steps_for(family: TaskFamily, settings: Settings) -> int:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import json
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from metaopt._run.feed import Feeder
 from metaopt._run.mesh import Mesh
 from metaopt._util import trees
 from metaopt._util.trees import Tree
+from metaopt.benchmark.records import TaskRecord
 from metaopt.benchmark.settings import Settings, steps_for
 from metaopt.layout import Layout
 from metaopt.tasks import TaskFamily, describe
@@ -28,6 +30,7 @@ CURVE_POINTS = 10
 _EVALUATION_SEED = 2**31 - 1
 _CACHED_COUNTS = 256
 _CURVE_THINNING = 4
+_OPERATIONS_A_PARAMETER, _OPERATIONS_A_CALL = 100, 10**6
 
 Weights = tuple[Tree, Tree]
 """Parameters and model state."""
@@ -85,6 +88,33 @@ class Workload:
         self._on_devices = functools.lru_cache(_CACHED_COUNTS)(
             lambda numbers: mesh.replicate(np.array(numbers, np.int32))
         )
+
+    def record(self, name: str, variant: str) -> TaskRecord:
+        layout = None
+        if self.task.layout is not None:
+            given = {k: x for k, x in vars(self.task.layout).items() if x not in (None, ())}
+            layout = json.loads(json.dumps(given))  # as it will be read back
+        return TaskRecord(
+            name=name,
+            steps=self.steps,
+            parameters=self.parameters,
+            data_digest=self.data_digest,
+            fingerprint=self.fingerprint[:16],
+            variant=variant,
+            description=self.description,
+            stream_digest=self.stream_digest.up_to(self.steps),
+            layout=layout,
+        )
+
+    def operations_a_step(self) -> float:
+        """The compiler's count for a gradient, where it has one, and a guess at the rest."""
+
+        def gradient(data: Tree, weights: Weights, key: jax.Array) -> Tree:
+            return self.task.gradient(*weights, self.task.batch(data, key, "train"), key)
+
+        lowered = jax.jit(gradient).lower(self.family.data, self.shapes, self.key_shape)
+        counted = (lowered.cost_analysis() or {}).get("flops", 0)
+        return counted + _OPERATIONS_A_PARAMETER * self.parameters + _OPERATIONS_A_CALL
 
     def over_runs(
         self, function: Callable[[Tree, Tree], Tree], donate: bool = False

@@ -15,6 +15,7 @@ _VALUE_NAMES = {
     for value, keys in {
         "SPEC": "optimizer optimizers references tasks validate_tasks estimator outer_optimizer",
         "WEIGHTS": "init_from",
+        "DIR": "reuse",
         "PART": "frozen",
         "STEPS": "window min_horizon max_horizon horizons validate_every checkpoint_every "
         "steps_per_dispatch",

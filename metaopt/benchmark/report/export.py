@@ -16,11 +16,13 @@ import rich.table
 
 from metaopt._util import files
 from metaopt._util.events import EventLog
+from metaopt.benchmark import records
 from metaopt.benchmark import results as stored
-from metaopt.benchmark.report import tables
+from metaopt.benchmark.report import comparisons, markup, snippets, tables
 from metaopt.benchmark.results import Results
 
 _MOST_TASK_COLUMNS = 6
+_MOST_SNIPPETS = 12
 
 
 def report(*folders: files.PathLike, out: files.PathLike | None = None) -> Results:
@@ -55,7 +57,8 @@ def _keep_earlier_results(results: Results, folder: Path) -> None:
     path = folder / stored.FILE_NAME
     if path.exists():
         earlier = Results.read(path).record.cells
-        if any(c.outcome not in (None, results.cell(c.optimizer, c.task).outcome) for c in earlier):
+        outcomes = {cell.key: cell.outcome for cell in results.record.cells}
+        if any(cell.outcome not in (None, outcomes.get(cell.key)) for cell in earlier):
             content = path.read_bytes()
             files.write_atomically(
                 folder / f"earlier/results-{zlib.crc32(content):08x}.json", content
@@ -63,12 +66,23 @@ def _keep_earlier_results(results: Results, folder: Path) -> None:
 
 
 def write(results: Results, folder: Path) -> None:
-    from metaopt.benchmark.report import html  # matplotlib is slow to import
+    from metaopt.benchmark.report import html, plots  # matplotlib is slow to import
 
     _keep_earlier_results(results, folder)
     files.write_atomically(folder / stored.FILE_NAME, results.record.model_dump_json() + "\n")
     files.write_atomically(folder / "results.csv", _csv(results))
-    files.write_atomically(folder / "report.html", html.render(results))
+    figures = plots.Plots(results)
+    files.write_atomically(folder / "report.html", html.render(results, figures))
+    for pattern in ("ranking.pdf", "profile.pdf", "task-*.pdf"):  # these results may have fewer
+        for old in (folder / "figures").glob(pattern):
+            old.unlink()
+    for name, pdf in figures.pdfs.items():
+        files.write_atomically(folder / "figures" / f"{_folder_name(name)}.pdf", pdf)
+    content = [*tables.rankings(results), *comparisons.summaries(results)]
+    for task in results.record.tasks:
+        content += [tables.task_details(results, task), tables.task_scores(results, task)]
+    for name, written in [("tables.md", markup.markdown), ("tables.tex", markup.latex)]:
+        files.write_atomically(folder / name, "\n\n".join(map(written, content)) + "\n")
     _write_events(results, folder / "events")
 
 
@@ -77,7 +91,7 @@ def show(results: Results) -> None:
     shown = tables.rankings(results)
     if len(results.tasks()) <= _MOST_TASK_COLUMNS:
         shown.append(tables.final_scores(results))
-    for content in shown:
+    for content in [*shown, *comparisons.summaries(results)]:
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for index, name in enumerate(content.header):
             table.add_column(name, justify="right" if index else "left", overflow="fold")
@@ -87,6 +101,14 @@ def show(results: Results) -> None:
             console.width = 200
         console.print(f"\n{content.title}", style="bold")
         console.print(table)
+        if content.note:
+            console.print(content.note)
+    by_task = [snippets.for_task(results, task) for task in results.tasks()]
+    is_long = sum(map(len, by_task)) > _MOST_SNIPPETS
+    if code := [text for texts in by_task for text in (texts[:1] if is_long else texts)]:
+        title = "The best tuned optimizer of each task; the report has all" if is_long else "Tuned"
+        console.print(f"\n{title}", style="bold")
+        console.print("\n".join(["import metaopt", *code]), soft_wrap=True)
     for cell in results.failures:
         console.print(f"\n{cell.optimizer} failed on {cell.task}: {cell.error}", style="red")
 
@@ -105,7 +127,8 @@ def _csv(results: Results) -> str:
             row: dict[str, Any] = {"optimizer": optimizer, "task": task.name, "steps": task.steps}
             for reference in results.record.references:
                 standing = results.standing(optimizer, reference, task.variant)
-                if speedup := standing.by_task.get(task.name):
+                row[f"ratio to {reference}"] = records.stored(standing.gap_by_task[task.name].ratio)
+                if speedup := standing.counted.get(task.name):
                     row[f"speedup over {reference}"] = round(speedup.value, 4)
                     row[f"bound over {reference}"] = speedup.bound
                     row[f"time speedup over {reference}"] = standing.wall_clock.get(task.name)
@@ -117,8 +140,7 @@ def _csv(results: Results) -> str:
                 }
                 row |= {"state_bytes": cell.state_bytes} | outcome.tuned
                 for name in outcome.curves:
-                    mean = float(np.array(outcome.finals(name), float).mean())
-                    row[name] = mean if np.isfinite(mean) else None
+                    row[name] = records.stored(np.array(outcome.finals(name), float).mean())
             rows.append(row | {"error": cell.error})
     text = io.StringIO()
     writer = csv.DictWriter(
@@ -140,7 +162,8 @@ def _write_events(results: Results, folder: Path) -> None:
     for old in folder.glob("*/*/events.out.tfevents.*"):
         old.unlink()
     # TensorBoard takes the HParams columns from a single run, so every run lists them all.
-    outcomes = [(cell, cell.outcome) for cell in results.record.cells if cell.outcome]
+    cells = (results.cell(c.optimizer, c.task) for c in results.record.cells if not c.member)
+    outcomes = [(cell, cell.outcome) for cell in cells if cell.outcome]
     columns = {name: "" for _, outcome in outcomes for name in outcome.tuned}
     metrics = {f"final/{name}": 0.0 for _, outcome in outcomes for name in outcome.curves}
     variants = {task.name: task.variant for task in results.record.tasks}
@@ -149,7 +172,7 @@ def _write_events(results: Results, folder: Path) -> None:
         means = {name: np.array(rows, float).mean(0) for name, rows in outcome.curves.items()}
         finals = {f"final/{name}": mean[-1] for name, mean in means.items()}
         standing = results.standing(cell.optimizer, variant=variants[cell.task])
-        if speedup := standing.by_task.get(cell.task):
+        if speedup := standing.counted.get(cell.task):
             finals["final/speedup"] = speedup.value
         tuned = {name: tables.setting(value, 4) for name, value in outcome.tuned.items()}
         with contextlib.closing(EventLog(place)) as log:

@@ -1,4 +1,4 @@
-"""The report's figures, as SVG. No pyplot, so no global state and no display."""
+"""The report's figures, as SVG and PDF. No pyplot, so no global state and no display."""
 
 import io
 from collections.abc import Iterable
@@ -24,6 +24,7 @@ _SETTINGS: Any = {
     "font.size": 9,
     "svg.hashsalt": "metaopt",
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # journals refuse the default, Type 3
 }
 
 
@@ -31,14 +32,16 @@ class Plots:
     def __init__(self, results: Results) -> None:
         self._results = results
         self._order = [standing.optimizer for standing in results.ranking()]
+        self.pdfs: dict[str, bytes] = {}
+        """Each figure that was drawn so far, by name."""
 
     def _style(self, optimizer: str) -> dict[str, Any]:
         lap, place = divmod(self._order.index(optimizer), len(_COLOURS))
         return {"color": _COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)]}
 
-    def _svg(self, figure: Figure, legend: bool = True) -> str:
+    def _svg(self, figure: Figure, name: str, legend: bool = True) -> str:
         if legend:
-            handles = [Line2D([], [], **self._style(name)) for name in self._order]
+            handles = [Line2D([], [], **self._style(label)) for label in self._order]
             columns = int(np.clip(130 // (8 + max(map(len, self._order))), 1, 7))
             figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(handles) // columns))
             figure.legend(
@@ -49,6 +52,9 @@ class Plots:
             axes.grid(alpha=0.2)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata={"Date": None})
+        figure.set_layout_engine("none")  # it is laid out already
+        figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+        self.pdfs[name] = pdf.getvalue()
         return text.getvalue()
 
     @matplotlib.rc_context(_SETTINGS)
@@ -58,7 +64,7 @@ class Plots:
         axes = figure.subplots()
         for row, standing in enumerate(standings):
             colour = self._style(standing.optimizer)["color"]
-            values = [speedup.value for speedup in standing.by_task.values()]
+            values = [speedup.value for speedup in standing.counted.values()]
             axes.plot(values, [row] * len(values), "|", color=colour, alpha=0.6, markersize=11)
             axes.plot(standing.interval, [row, row], color=colour, linewidth=3)
             axes.plot(standing.speedup, row, "o", color=colour, markersize=8)
@@ -69,13 +75,13 @@ class Plots:
             f"speed-up in steps over {reference} (dot: mean, bar: 95% interval, ticks: tasks)"
         )
         _logarithmic(axes, "x", base=2)
-        return self._svg(figure, legend=False)
+        return self._svg(figure, "ranking", legend=False)
 
     @matplotlib.rc_context(_SETTINGS)
     def profile(self) -> str:
         figure = Figure((9, 3), layout="constrained")
         axes, results = figure.subplots(), self._results
-        tasks = list(results.standing(self._order[0]).by_task)
+        tasks = list(results.standing(self._order[0]).counted)
         speedups = np.array(
             [[self._speedup_or_zero(name, task) for task in tasks] for name in self._order]
         )
@@ -86,7 +92,7 @@ class Plots:
             axes.step(ratios, shares, where="post", **self._style(name))
         axes.set(xlabel="steps, relative to the task's best optimizer", ylabel="share of tasks")
         _logarithmic(axes, "x", base=2)
-        return self._svg(figure)
+        return self._svg(figure, "profile")
 
     def _speedup_or_zero(self, optimizer: str, task: str) -> float:
         outcome = self._results.cell(optimizer, task).outcome
@@ -121,7 +127,7 @@ class Plots:
         if not valid.lines:
             valid.set_axis_off()
             valid.text(0.5, 0.5, "no validation data", ha="center", transform=valid.transAxes)
-        return self._svg(figure)
+        return self._svg(figure, f"task-{task.name}")
 
     def _draw_tuning(
         self, rates: Axes, budget: Axes, outcome: Outcome, style: dict[str, Any]
