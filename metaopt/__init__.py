@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         estimators,
         layout,
         learned,
+        outer_train,
         tasks,
     )
     from metaopt._util.errors import MetaoptError
@@ -36,6 +37,7 @@ __all__ = [
     "layout",
     "learned",
     "load",
+    "outer_train",
     "pretrained",
     "tasks",
     "train",

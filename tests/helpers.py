@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -13,6 +14,25 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 PLAIN = {"auto_defaults": False, "evaluate_every": 0}
 """Recipe keys for a run with the fixed defaults, which keeps its latest weights."""
+
+
+class Shrinking(metaopt.tasks.Task):
+    """After its 5 steps of SGD at rate r, the validation loss is (1 - r)^10 + 1/100."""
+
+    num_steps, splits = 5, ("train", "valid")
+
+    def init(self, key):
+        return jnp.ones(()), None
+
+    def batch(self, data, key, split="train"):
+        return split == "valid"
+
+    def loss(self, params, model_state, batch, key, training=True):
+        return params**2 + 0.01 if batch else params**2 / 2, (None, {})
+
+
+def final_loss(theta):
+    return (1 - np.exp(theta["learning_rate"])) ** 10 + 0.01
 
 
 def slow_except(names, *quick):

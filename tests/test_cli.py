@@ -28,6 +28,13 @@ from metaopt.benchmark.report import html
         ("train --processes 2", "together"),
         ("train absent.toml", "Cannot read"),
         ("train --init-from absent", "no weight file"),
+        ("train --teacher-steps 5", "needs a teacher"),
+        ("sweep --vary sigam=1,2", "Did you mean sigma"),
+        ("sweep --vary sigma", "key=value"),
+        ("sweep --vary sigma=0.1,-1", "--sigma"),
+        ("sweep --tasks quadratic --population-every 5", "two runs"),
+        ("sweep --seeds 2 --population-every 5 --max-minutes 1", "same --outer-steps"),
+        ("inspect pretrained --task quick", "is 3 tasks"),
         ("benchmark --tasks quadratic --optimizers adamv", "Did you mean adam"),
         ("benchmark --tasks quadratic --optimizers adam:beta1=1", "beta1 must be"),
         ("benchmark --tasks quadratic --optimizers sophia", "Hessian"),
@@ -60,13 +67,15 @@ def test_version_and_list(capsys):
     assert not {"dpsgd", "sophia"} & entries.keys()
 
 
-@pytest.mark.parametrize("command", ["train", "benchmark", "report", "import", "demo"])
+@pytest.mark.parametrize(
+    "command", ["train", "benchmark", "report", "import", "demo", "sweep", "inspect"]
+)
 def test_help_names_each_value(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])
     text = capsys.readouterr().out
     assert not re.search(r"\b(X|STR|INT|None)\b|>>>", text)
-    assert ("[FILE.toml]" in text) == (command in ("train", "benchmark"))
+    assert ("[FILE.toml]" in text) == (command in ("train", "benchmark", "sweep"))
 
 
 @pytest.mark.parametrize(("out", "folder"), [("~/merged", "home/merged"), ("~tilde", "~tilde")])

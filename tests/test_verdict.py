@@ -4,11 +4,12 @@ import dataclasses
 import json
 import shutil
 import types
+from unittest.mock import Mock
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DATA, assert_close, scalars, stored_theta
+from helpers import DATA, Shrinking, assert_close, final_loss, scalars, stored_theta
 
 import metaopt
 from metaopt import MetaoptError, Recipe
@@ -16,29 +17,11 @@ from metaopt._util import trees
 from metaopt.outer_train import noise, problem
 from metaopt.outer_train.evaluator import Scores
 from metaopt.outer_train.history import Gain, History
-from metaopt.outer_train.monitor import Compute
+from metaopt.outer_train.monitor import Compute, Monitor
 from metaopt.outer_train.selection import Selection, Weights
+from metaopt.outer_train.step import Metrics
 
 BOWL = f"{DATA}/bowl.py:task"
-
-
-class Shrinking(metaopt.tasks.Task):
-    """After its 5 steps of SGD at rate r, the validation loss is (1 - r)^10 + 1/100."""
-
-    num_steps, splits = 5, ("train", "valid")
-
-    def init(self, key):
-        return jnp.ones(()), None
-
-    def batch(self, data, key, split="train"):
-        return split == "valid"
-
-    def loss(self, params, model_state, batch, key, training=True):
-        return params**2 + 0.01 if batch else params**2 / 2, (None, {})
-
-
-def final_loss(theta):
-    return (1 - np.exp(theta["learning_rate"])) ** 10 + 0.01
 
 
 def train(out, **keys):
@@ -100,6 +83,27 @@ def test_a_run_that_only_gets_worse_keeps_its_start_and_stops_on_time(tmp_path):
     assert_close(metaopt.load(tmp_path).learning_rate, 0.01)
     assert result.latest_theta["learning_rate"] < result.theta["learning_rate"]
     assert train(tmp_path, **keys).step == 1
+
+
+@pytest.mark.slow
+def test_a_haiku_network_improves_from_random_weights(tmp_path):
+    keys = {"tasks": BOWL, "min_horizon": 20, "max_horizon": 20, "outer_steps": 60}
+    verdict = train(tmp_path, optimizer="adafac_mlp", **keys).verdict
+    (result,) = verdict.tasks.values()
+    assert verdict.outcome == "better" and result.trained < 0.2 * result.start
+    assert verdict.test_gain.low > 1
+
+
+def test_noise_is_warned_of_once():
+    built = problem.build(None, {"optimizer": "learnable_sgd", "tasks": BOWL})
+    monitor = Monitor(built, Mock(), Mock(), Compute())
+    samples = np.random.default_rng(0).normal(size=(100, 2, 1000))
+    zero = np.zeros(())
+    monitor.add(0, [Metrics(np.zeros(1), *[zero] * 5, *sample) for sample in samples])
+    with pytest.warns(UserWarning, match="only noise.*--pairs 16") as warned:
+        monitor.warn_of_noise()
+        monitor.warn_of_noise()
+    assert len(warned) == 1
 
 
 def test_a_gain_has_students_interval_and_charges_for_divergence():

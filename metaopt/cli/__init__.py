@@ -12,6 +12,8 @@ __all__ = ["main"]
 _COMMANDS = {
     "demo": "meta-train an optimizer and benchmark it, in a few minutes",
     "train": "meta-train an optimizer, or continue a run",
+    "sweep": "meta-train with several values and seeds, and rank the runs",
+    "inspect": "show where an optimizer came from, and the steps that it takes",
     "benchmark": "compare optimizers",
     "report": "merge benchmarks, and write their report",
     "import": "convert published Flax weights",

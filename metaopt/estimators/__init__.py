@@ -6,6 +6,7 @@ from metaopt._util.errors import construct, lookup
 from metaopt.estimators.backprop import Backprop
 from metaopt.estimators.base import Estimate, Estimator, Unroll
 from metaopt.estimators.evolution import NRES, PES, FullES, TruncatedES
+from metaopt.estimators.resumed import ResumedES
 from metaopt.estimators.verify import check, influence_balancing
 
 __all__ = ["Estimate", "Estimator", "Unroll", "check", "get", "influence_balancing", "names"]
@@ -16,6 +17,7 @@ REGISTRY: dict[str, type[Estimator]] = {
     "truncated_es": TruncatedES,
     "full_es": FullES,
     "backprop": Backprop,
+    "resumed_es": ResumedES,
 }
 
 
@@ -25,7 +27,7 @@ def names() -> list[str]:
     Examples:
         >>> from metaopt import estimators
         >>> estimators.names()
-        ['nres', 'pes', 'truncated_es', 'full_es', 'backprop']
+        ['nres', 'pes', 'truncated_es', 'full_es', 'backprop', 'resumed_es']
     """
     return list(REGISTRY)
 

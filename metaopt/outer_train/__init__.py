@@ -1,7 +1,19 @@
-"""Meta-training."""
+"""Meta-training, sweeps of it, and a look at its results."""
 
 from metaopt.outer_train.history import Verdict
+from metaopt.outer_train.inspection import Inspection, inspect
 from metaopt.outer_train.loop import TrainResult, train
 from metaopt.outer_train.recipe import Recipe
+from metaopt.outer_train.sweeps import Standing, Sweep, sweep
 
-__all__ = ["Recipe", "TrainResult", "Verdict", "train"]
+__all__ = [
+    "Inspection",
+    "Recipe",
+    "Standing",
+    "Sweep",
+    "TrainResult",
+    "Verdict",
+    "inspect",
+    "sweep",
+    "train",
+]

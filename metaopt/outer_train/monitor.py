@@ -23,6 +23,10 @@ _DISPATCHES_IN_FLIGHT = 2
 _DIVERGENCES_PER_PARTICLE = 20
 
 
+class KeepsDiverging(MetaoptError):
+    """The run cannot recover."""
+
+
 class Compute(NamedTuple):
     """What a run has used, over its whole life."""
 
@@ -131,7 +135,7 @@ class Monitor:
         self.show(step)
         in_a_row = max(int(metrics.divergences_in_a_row) for metrics in steps)
         if in_a_row >= self._most_divergences:
-            raise MetaoptError(
+            raise KeepsDiverging(
                 f"Stopped at outer step {step}: every particle keeps diverging "
                 f"({in_a_row} episodes in a row). Lower --sigma or --outer-rate, or start from "
                 "an optimizer with smaller steps."

@@ -44,6 +44,12 @@ def write(path: Path, title: str, sections: list[Section]) -> None:
     files.write_atomically(path, template.render(title=title, sections=sections, embed=_embed))
 
 
+def plain_table(rows: list[list[str]]) -> str:
+    """For a terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def _embed(figure: "Figure") -> str:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})

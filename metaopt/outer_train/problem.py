@@ -41,6 +41,12 @@ class Problem:
     has_users_tasks: bool
     """Whether any task came as an object or from a Python file."""
 
+    def start(self) -> Tree:
+        """The starting weights."""
+        if self.first_theta is not None:
+            return self.first_theta
+        return jax.device_get(jax.jit(self.architecture.init)(jax.random.key(self.recipe.seed)))
+
     def split(self, theta: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
         """The trainable leaves and the frozen ones, by path."""
         leaves = trees.by_path(theta)
@@ -54,9 +60,7 @@ class Problem:
 def build(source: Any, overrides: dict[str, Any], folder: Path | None = None) -> Problem:
     """`optimizer`, `estimator`, `teacher` and `tasks` may be objects; the recipe then records their
     names. What is left unset comes from the run in `folder`, or else from `defaults`."""
-    given, recorded = resolve.split_objects(
-        overrides, single={"optimizer", "estimator", "init_from", "teacher"}, listed={"tasks"}
-    )
+    given, recorded = split_objects(overrides)
     recipe = defaults.continued(source, recorded, folder)
 
     architecture, first_theta = _start(given.get("optimizer", recipe.optimizer), recipe.init_from)
@@ -84,6 +88,12 @@ def build(source: Any, overrides: dict[str, Any], folder: Path | None = None) ->
     for family in problem.families:
         check_objective(family, recipe.split, recipe.metric)
     return problem
+
+
+def split_objects(overrides: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values that may be objects, and all values as a recipe records them."""
+    single = {"optimizer", "estimator", "init_from", "teacher"}
+    return resolve.split_objects(overrides, single, listed={"tasks"})
 
 
 def _estimator(source: str | Estimator, recipe: Recipe, family: TaskFamily) -> Estimator:

@@ -1,0 +1,88 @@
+"""Sweeps, populations and inspection, on a task whose losses are known."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from helpers import Shrinking, assert_close, final_loss, stored_theta
+
+from metaopt import MetaoptError, learned, outer_train
+from metaopt.outer_train import sweeps
+
+KEYS = {"optimizer": "learnable_sgd", "outer_steps": 4, "evaluate_every": 0, "devices": 1}
+
+
+def sweep(out, **keys):
+    return outer_train.sweep(out=out, progress=False, tasks=Shrinking(), **KEYS | keys)
+
+
+def test_the_grid():
+    vary = ["estimator=pes,nres", "Outer-Rate=1e-1,0.1", "estimator=full_es:sign=true,penalty=1"]
+    assert outer_train.Sweep(vary=vary).grid() == [
+        {"estimator": name, "outer_rate": 0.1}
+        for name in ("pes", "nres", "full_es:penalty=1,sign=True")
+    ]
+
+
+@pytest.fixture
+def climbing(monkeypatch):
+    """In place of meta-training: each outer step raises the log rate by the outer rate."""
+    calls = []
+
+    def train(recipe, out, progress, outer_steps=4, init_from=None, **keys):
+        calls.append(out.name)
+        start = stored_theta(init_from)["learning_rate"] if init_from else np.log(0.01)
+        theta = {"learning_rate": np.float32(start + outer_steps * recipe.outer_rate)}
+        return outer_train.TrainResult(None, theta, out, outer_steps, len(calls) != 7)
+
+    monkeypatch.setattr(sweeps, "train", train)
+    return calls
+
+
+def gain(climb):
+    start, end = ({"learning_rate": np.log(0.01) + x} for x in (0, climb))
+    return np.log(final_loss(start) / final_loss(end))
+
+
+def test_runs_are_ranked_by_their_gain(climbing, tmp_path):
+    ranking = sweep(tmp_path, vary={"outer_rate": [0.1, 0.5, 0.3]}, seeds=2)
+    assert [standing.values["outer_rate"] for standing in ranking] == [0.5, 0.3, 0.1]
+    assert list(ranking[0].runs) == ["outer_rate-0.5_seed-0", "outer_rate-0.5_seed-1"]
+    assert_close([s.gain.mean for s in ranking], [gain(2), gain(1.2), gain(0.4)], 1e-4)
+
+
+def test_the_worst_of_a_population_copies_the_best_and_it_resumes(climbing, tmp_path):
+    keys = {"vary": "outer_rate=0.01,0.2,0.3,0.6", "population_every": 2}
+    with pytest.raises(KeyboardInterrupt):
+        sweep(tmp_path, **keys)
+    by_rate = {s.values["outer_rate"]: s.gain.mean for s in sweep(tmp_path, **keys)}
+    assert len(climbing) == 7 + 4
+    (rate,) = by_rate.keys() - {0.2, 0.3, 0.6}
+    assert rate in (0.4, 0.9)
+    assert_close(by_rate[rate], gain(2 * 0.6 + 2 * rate), 1e-4)
+    child = json.loads((tmp_path / "sweep.json").read_text())["members"][-1]
+    assert child["parent"] == "outer_rate-0.6_seed-0"
+    with pytest.raises(MetaoptError, match="another population"):
+        sweep(tmp_path, **keys | {"seeds": 2})
+
+
+@pytest.mark.slow
+def test_a_run_that_keeps_diverging_is_replaced(tmp_path):
+    optimizers = ["learnable_sgd:learning_rate=1e9", "learnable_sgd"]
+    keys = {"vary": {"optimizer": optimizers}, "population_every": 20, "outer_steps": 22}
+    with pytest.warns(UserWarning, match="counts as diverged"):
+        ranking = sweep(tmp_path, **keys, pairs=1, outer_rate=0.1)
+    assert [s.values["optimizer"] for s in ranking] == ["learnable_sgd"] * 2
+    assert ranking[1].gain.mean > gain(1.5)
+
+
+def test_inspection_has_the_known_steps(tmp_path):
+    architecture = learned.get("learnable_sgd", learning_rate=0.25)
+    learned.save(tmp_path / "w", architecture, architecture.init(jax.random.key(0)), {"seed": 7})
+    baseline = "sgd:learning_rate=0.5"
+    found = outer_train.inspect(tmp_path / "w", Shrinking(), baseline=baseline, out=tmp_path)
+    for trace, rate in ((found.learned, 0.25), (found.baseline, 0.5)):
+        assert_close(*trace.step_sizes.values(), rate * (1 - rate) ** np.arange(5))
+    assert found.provenance["seed"] == "7" and "2.2e-01 / 3.8e-01" in str(found)
+    assert "2.2e-01 / 3.8e-01" in (tmp_path / "inspection.html").read_text()
