@@ -26,7 +26,7 @@ KEY = jax.random.key(0)
 # The optimizers whose steps depend on what a tensor is, and not on how it is stored.
 READ_THE_LAYOUT = ["muon", "soap", "shampoo", "adamw", "decay_weights"]
 READ_THE_LAYOUT += ["normuon", "kl_shampoo", "splus"]
-READ_THE_LAYOUT += ["pretrained", "mulo", "celo2"]
+READ_THE_LAYOUT += ["pretrained", "whitened", "mulo", "celo2"]
 
 
 def reading(layout, params):
@@ -283,8 +283,10 @@ def test_the_way_a_model_is_stored_changes_no_step(
     elif name == "pretrained":
         optimizer = pretrained(weight_decay=1.0)
     else:
-        options = {"mulo": {"width_aware": True, "step_mult": 0.1}, "celo2": {"weight_decay": 1.0}}
-        architecture = learned.get(name.replace("mulo", "adafac_mlp"), **options[name])
+        options = (
+            {"width_aware": True, "step_mult": 0.1} if name == "mulo" else {"weight_decay": 1.0}
+        )
+        architecture = learned.get(name.replace("mulo", "adafac_mlp"), **options)
         optimizer = architecture.opt_fn(random_theta(architecture))
     # Sides that differ by at most 1, or a covariance's null space would have an arbitrary basis.
     d = heads * head_size

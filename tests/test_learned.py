@@ -211,7 +211,8 @@ def test_entries_without_a_gradient_rest_but_for_the_decay_that_was_asked_for():
     assert_close(end[idle], params[idle] * np.prod(1 - 2 * (1 - np.arange(20) / 20) / 20))
 
 
-@pytest.mark.parametrize("name", ["eigen", "mlp", "adafac_mlp", "rnn_mlp"])  # the others clip
+# The others clip.
+@pytest.mark.parametrize("name", ["eigen", "whitened", "mlp", "adafac_mlp", "rnn_mlp"])
 def test_a_huge_gradient_entry_is_survived(name):
     architecture, shapes = learned.get(name), {"w": (3, 3)}
     optimizer = architecture.opt_fn(random_theta(architecture))
@@ -220,7 +221,7 @@ def test_a_huge_gradient_entry_is_survived(name):
         grads["w"][2, 0, 0] = entry
         paths.append(trajectory(optimizer, params, grads)["w"])
     assert np.isfinite(paths[0]).all() and (paths[0][-1] != paths[0][-2]).any()
-    assert name != "eigen" or (paths[0] == paths[1]).all()
+    assert name not in ("eigen", "whitened") or (paths[0] == paths[1]).all()
 
 
 def test_uneven_vectors_are_not_all_padded_to_the_longest(monkeypatch):
@@ -275,7 +276,9 @@ def test_the_shipped_optimizer_imports_only_what_it_needs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["eigen", "mlp", "adafac_mlp", "nn_adam", "velo", "celo2"])
+@pytest.mark.parametrize(
+    "name", ["eigen", "whitened", "mlp", "adafac_mlp", "nn_adam", "velo", "celo2"]
+)
 def test_zero_options_zero_weights_and_a_run_of_one_step_stay_finite(name):
     small = {"lstm_size": 1, "mlps": 1} if name == "velo" else {}
     usual = metaopt.base.settings(learned.get(name))

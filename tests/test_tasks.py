@@ -37,7 +37,12 @@ def small(name):
     return dataclasses.replace(family, dataset=dataset, width=1 / 32, batch_size=2)
 
 
-@pytest.mark.parametrize("name", slow_except(NAMES, "digits_mlp", "quadratic"))
+SAMPLED = catalog.VERSIONS["meta_train@2"]  # see test_sampled_tasks.py
+
+
+@pytest.mark.parametrize(
+    "name", slow_except([n for n in NAMES if n not in SAMPLED], "digits_mlp", "quadratic")
+)
 def test_every_task_trains(name):
     family, optimizer = small(name), baselines.RMSProp(0.005)
     if name == "fashion8_mlp32":

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from metaopt._util import trees
+from metaopt._util import facts, trees
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, OptState, Scalar
 
@@ -18,9 +18,10 @@ def start(
 ) -> OptState:
     """The optimizer's first state, for the weights that `task.init` gave."""
     params, model_state = weights
-    if task.layout is None:  # a subclass may have overridden `init` without this argument
-        return optimizer.init(params, model_state, num_steps=horizon)
-    return optimizer.init(params, model_state, num_steps=horizon, layout=task.layout)
+    with facts.stating(lambda: facts.Facts() if horizon is None else task.facts(horizon)):
+        if task.layout is None:  # a subclass may have overridden `init` without this argument
+            return optimizer.init(params, model_state, num_steps=horizon)
+        return optimizer.init(params, model_state, num_steps=horizon, layout=task.layout)
 
 
 def step_keys(key: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ from metaopt.tasks import catalog
 _SUITES = {
     "quick": "For trying things",
     "meta_train": "For meta-training",
+    "meta_train@2": "For meta-training by validation loss, in three regimes",
     "meta_valid": "For choosing designs and checkpoints",
     "held_out": "For final figures only",
     "large": "Published data sets, for accelerators",
@@ -41,8 +42,8 @@ def show() -> None:
             print(f"  {name:<24} {_first_line(entry)}".rstrip())
         print()
     print("Suites")
-    for name, members in catalog.SUITES.items():
-        print(f"  {f'{name}@{catalog.SUITE_VERSION}':<25}{_SUITES[name]}: {len(members)} tasks.")
+    for name, members in catalog.VERSIONS.items():
+        print(f"  {name:<25}{_SUITES[name.removesuffix('@1')]}: {len(members)} tasks.")
     print(f"\n{'Tasks':<27}{'parameters':>11}  {'data':<16}{'suites':<18}model")
     for name, family in catalog.TASKS.items():
         if isinstance(family, catalog.Supervised):
@@ -51,7 +52,9 @@ def show() -> None:
             data, model = family.data_name, family.model_name
         else:
             data, model = "none", f"the {family.function.__name__} function"
-        suites = " ".join(suite for suite, members in catalog.SUITES.items() if name in members)
+        suites = " ".join(
+            s.removesuffix("@1") for s, own in catalog.VERSIONS.items() if name in own
+        )
         print(f"  {name:<25}{catalog.PARAMETERS[name]:>11,}  {data:<16}{suites:<18}{model}")
 
 

@@ -9,6 +9,7 @@ from metaopt.base import LearnedOptimizer
 # Each is imported when it is asked for, so that the shipped optimizer loads without haiku.
 _CLASSES = {
     "eigen": "metaopt.learned.eigen.rule:Eigen",
+    "whitened": "metaopt.learned.whitened.rule:Whitened",
     "learnable": "metaopt.baselines.learnable:Learnable",
     "learnable_sgd": "metaopt.learned.published.hyperparameters:LearnableSGD",
     "learnable_sgdm": "metaopt.learned.published.hyperparameters:LearnableSGDM",

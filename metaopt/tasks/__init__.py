@@ -1,5 +1,6 @@
 """Training problems: built-in families and suites, and the user's own."""
 
+from metaopt._util.facts import Facts
 from metaopt.tasks.arrays import from_arrays
 from metaopt.tasks.augmentation import augment
 from metaopt.tasks.base import Task, TaskFamily
@@ -7,6 +8,7 @@ from metaopt.tasks.description import describe
 from metaopt.tasks.registry import from_spec, get, names, suite, suite_names
 
 __all__ = [
+    "Facts",
     "Task",
     "TaskFamily",
     "augment",

@@ -10,6 +10,7 @@ import numpy as np
 
 from metaopt._util import trees
 from metaopt._util.errors import MetaoptError, check_count, unknown
+from metaopt._util.facts import UNKNOWN, Facts
 from metaopt._util.trees import Tree
 from metaopt.tasks import batches, checks, modules, scale
 from metaopt.tasks.base import LossOutput, Task, draw_rows
@@ -38,6 +39,7 @@ def from_arrays(
     chunk_rows: int | None = None,
     name: str = "task",
     layout: "Layout | None" = None,
+    fine_tuning: bool | None = None,
 ) -> Task:
     """A task from any model library. It is checked at once, and bad input names its cause.
 
@@ -59,6 +61,7 @@ def from_arrays(
         chunk_rows: Streams the training set in chunks of this many rows.
         name: The task's name in logs and results.
         layout: How optimizers see the parameters, where names and shapes do not tell.
+        fine_tuning: Whether `init` gives trained weights, for an optimizer that can use that fact.
 
     Examples:
         >>> import jax.numpy as jnp, numpy as np
@@ -106,7 +109,7 @@ def from_arrays(
     with checks.naming_failures(name, "fails in init"):
         splitter = modules.splitter(init, has_state)
     functions = _Functions(init, loss, eval_loss or loss, metrics, has_state, splitter)
-    task = _ArrayTask(name, functions, splits, batch_size, stream)
+    task = _ArrayTask(name, functions, splits, batch_size, stream, fine_tuning)
     task.layout = layout
     checks.check_shapes(task)
     checks.check_start(task)
@@ -154,11 +157,17 @@ class _ArrayTask(Task):
     """Its model state is the user's. A module's arrays that are not parameters go beside it."""
 
     def __init__(
-        self, name: str, functions: _Functions, splits: Tree, batch_size: int, stream: Stream | None
+        self,
+        name: str,
+        functions: _Functions,
+        splits: Tree,
+        batch_size: int,
+        stream: Stream | None,
+        fine_tuning: bool | None,
     ) -> None:
         self.name, self.splits = name, tuple(splits)
         self._functions, self._splits = functions, splits
-        self._batch_size, self._stream = batch_size, stream
+        self._batch_size, self._stream, self._fine_tuning = batch_size, stream, fine_tuning
         if stream:
             self.steps_per_chunk = checks.count_rows(splits["train"]) // batch_size
 
@@ -198,6 +207,12 @@ class _ArrayTask(Task):
 
     def num_rows(self, split: str) -> int:
         return checks.count_rows(self._splits[split])
+
+    def facts(self, num_steps: Any) -> Facts:
+        epochs = (
+            UNKNOWN if self._stream else num_steps * (self._batch_size / self.num_rows("train"))
+        )
+        return Facts(epochs, UNKNOWN if self._fine_tuning is None else float(self._fine_tuning))
 
     def loss(
         self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array, training: bool = True

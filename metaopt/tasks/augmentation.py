@@ -14,6 +14,7 @@ from metaopt._util.errors import (
     check_positive,
     construct,
 )
+from metaopt._util.facts import Facts
 from metaopt._util.trees import Tree
 from metaopt.tasks.base import LossOutput, Task, TaskFamily
 
@@ -125,7 +126,8 @@ class _Member(Task):
 
     def __init__(self, inner: Task, limits: Augmentation, strengths: _Strengths) -> None:
         self.inner, self.limits, self.strengths, self.name = inner, limits, strengths, inner.name
-        self.layout, self.loss_factor = inner.layout, limits.loss_scale**strengths.loss
+        self.layout, self.num_steps = inner.layout, inner.num_steps
+        self.loss_factor = limits.loss_scale**strengths.loss
 
     def _rescale(self, tree: Tree, power: int, factor: Any = 1.0) -> Tree:
         leaves, structure = jax.tree.flatten(tree)
@@ -160,6 +162,9 @@ class _Member(Task):
         params = self._rescale(params, -1)
         loss, (inner_state, metrics) = self.inner.loss(params, inner_state, batch, key, training)
         return loss * self.loss_factor, ((inner_state, waiting), metrics)
+
+    def facts(self, num_steps: Any) -> Facts:
+        return self.inner.facts(num_steps * self.limits.batch_fraction)
 
     def normalize(self, loss: jax.Array) -> jax.Array:
         return self.inner.normalize(loss / self.loss_factor)

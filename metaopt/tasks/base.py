@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt._util import trees
+from metaopt._util.facts import Facts
 from metaopt._util.trees import Tree
 
 if TYPE_CHECKING:
@@ -126,6 +127,10 @@ class Task(TaskFamily):
     def batch_of(self, data: Tree, rows: jax.Array, split: str) -> Tree:
         """The batch of these row numbers. By default, those rows of `data[split]`."""
         return take_rows(data[split], rows)
+
+    def facts(self, num_steps: Any) -> Facts:
+        """What its user would know of a run of that length, which may be traced."""
+        return Facts()
 
     def normalize(self, loss: jax.Array) -> jax.Array:
         """The loss on meta-training's common scale, where only differences count.

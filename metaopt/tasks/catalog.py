@@ -8,10 +8,8 @@ from metaopt.tasks.analytic import Analytic
 from metaopt.tasks.losses import cross_entropy, negative_elbo, reconstruction, squared_error
 from metaopt.tasks.real import catalog as real
 from metaopt.tasks.real.fine_tuning import FineTuning
+from metaopt.tasks.sampled import catalog as sampled
 from metaopt.tasks.supervised import Supervised
-
-SUITE_VERSION = 1
-"""A suite's tasks never change. `held_out` is `held_out@1`, and any change would be `@2`."""
 
 _Table = dict[str, Supervised | Analytic | FineTuning]
 
@@ -140,6 +138,7 @@ _OTHERS: _Table = {
 
 TASKS: _Table = {
     **_META_TRAIN,
+    **sampled.FAMILIES,
     **_META_VALID,
     **_HELD_OUT,
     **{name: at(1) for name, at in (real.VALID | real.TEST).items()},
@@ -156,6 +155,9 @@ SUITES = {
     "real_valid": tuple(real.VALID),
     "real_test": tuple(real.TEST),
 }
+VERSIONS = {f"{name}@1": members for name, members in SUITES.items()}
+"""A suite's tasks never change, so a name without a version stays version 1."""
+VERSIONS["meta_train@2"] = tuple(sampled.FAMILIES)
 
 # Written out, since tracing every model would make `metaopt list` take seconds. A test checks them.
 PARAMETERS = {
@@ -163,6 +165,11 @@ PARAMETERS = {
     "teacher_mlp": 2_788, "teacher_residual": 5_746, "china_autoencoder": 4_224,
     "china_pixels": 2_211, "digits_convnet": 2_698, "manual_window_mlp": 8_208,
     "manual_transformer": 9_840, "markov_gru": 3_256, "ratings_embedding": 1_536,
+    "plentiful_characters": 15_264, "plentiful_words": 17_584, "plentiful_gru": 3_256,
+    "plentiful_images": 6_218, "plentiful_table": 3_044, "plentiful_low_rank": 336,
+    "scarce_characters": 15_264, "scarce_images": 6_218, "scarce_classes": 4_328,
+    "scarce_table": 3_985, "scarce_ratings": 6_144, "tuned_task": 15_264, "tuned_domain": 15_264,
+    "tuned_lora": 1_792, "tuned_images": 6_218,
     "spirals_mlp": 5_044, "digits_autoencoder": 13_064, "mixture_residual": 9_512,
     "teacher_wide_mlp": 14_792, "markov_transformer": 18_384, "manual_gru": 17_520,
     "friedman_mlp": 4_929, "shapes_mlp": 31_530, "shapes_convnet": 9_802,

@@ -22,6 +22,9 @@ class Context:
     activation: Callable[[jax.Array], jax.Array]
     training: bool
     width: float
+    normalized: Any = False
+    residual: Any = False
+    """These two may be traced. Only `models.wired_mlp` reads them."""
 
     def scaled(self, size: int) -> int:
         return max(round(size * self.width), 1)

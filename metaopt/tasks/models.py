@@ -34,6 +34,19 @@ def residual_mlp(x: jax.Array, c: Context, size: int, blocks: int) -> jax.Array:
     return Linear(c.outputs, w_init=jnp.zeros)(layer_norm(x))
 
 
+def wired_mlp(x: jax.Array, c: Context, size: int, depth: int) -> jax.Array:
+    """The context decides whether its layers are normalised, and whether they are residual."""
+    x = c.activation(Linear(c.scaled(size))(_flat(x)))
+    for _ in range(depth - 1):
+        inputs = jnp.where(c.normalized, jax.nn.standardize(x, algorithm="stable"), x)
+        x = jnp.where(c.residual, x, 0) + c.activation(Linear(c.scaled(size))(inputs))
+    return Linear(c.outputs)(x)
+
+
+def low_rank(x: jax.Array, c: Context, rank: int) -> jax.Array:
+    return Linear(c.outputs)(Linear(c.scaled(rank), with_bias=False)(x))
+
+
 def fourier_mlp(x: jax.Array, c: Context, hidden: Sequence[int]) -> jax.Array:
     frequencies = np.random.RandomState(0).randn(x.shape[-1], 16) * np.geomspace(2, 24, 16)
     phases = x @ frequencies.astype(np.float32)

@@ -12,7 +12,7 @@ from metaopt.tasks.base import TaskFamily
 from metaopt.tasks.real import catalog as real
 
 _AUGMENTATIONS = [field.name for field in dataclasses.fields(Augmentation)]
-_BUILT_IN_OPTIONS = ("width", "batch_size", "varied")
+_BUILT_IN_OPTIONS = ("width", "batch_size", "varied", "rescaling")
 
 
 def names() -> list[str]:
@@ -45,6 +45,7 @@ def get(name: str, /, **options: Any) -> TaskFamily:
         **options: `width` (a factor on hidden sizes), `batch_size`, `varied` (whether
             meta-training samples members), and the limits of `augment`. For a task of
             `real_valid` or `real_test`, also `scale`, which enlarges model, batch and budget.
+            For one of `meta_train@2`, `rescaling`: the most by which its weights are rescaled.
 
     Examples:
         >>> from metaopt import tasks
@@ -61,7 +62,7 @@ def suite(name: str, /, **options: Any) -> list[TaskFamily]:
     """The tasks of a built-in suite.
 
     Args:
-        name: One of `suite_names()`, or `name@version`. A version's tasks never change.
+        name: One of `suite_names()`, which is its version 1, or `name@version`.
         **options: Those of `get`, for every task.
 
     Examples:
@@ -70,9 +71,11 @@ def suite(name: str, /, **options: Any) -> list[TaskFamily]:
         ['digits_mlp', 'teacher_mlp', 'china_autoencoder']
     """
     name, _, version = name.partition("@")
-    members = lookup("suite", name, catalog.SUITES)
-    if version not in ("", str(catalog.SUITE_VERSION)):
-        raise MetaoptError(f"{name} has no version {version}; it has {catalog.SUITE_VERSION}.")
+    lookup("suite", name, catalog.SUITES)
+    prefix = f"{name.strip().lower()}@"
+    if (members := catalog.VERSIONS.get(prefix + (version or "1"))) is None:
+        known = [key.removeprefix(prefix) for key in catalog.VERSIONS if key.startswith(prefix)]
+        raise MetaoptError(f"{name} has no version {version}; it has {', '.join(known)}.")
     return [get(member, **options) for member in members]
 
 
@@ -102,7 +105,7 @@ def check_options(name: str, options: Iterable[str], own: Iterable[str]) -> None
 
 def configure(family: Any, name: str, options: dict[str, Any], used: Iterable[str] = ()) -> Any:
     """A copy of `family` with `options`, named after them. Those in `used` are applied already."""
-    is_built_in = type(family) in (catalog.Supervised, catalog.Analytic, catalog.FineTuning)
+    is_built_in = isinstance(family, catalog.Supervised | catalog.Analytic | catalog.FineTuning)
     own = [key for key in _BUILT_IN_OPTIONS if is_built_in and hasattr(family, key)]
     check_options(name, options, [*own, *used])
     if options:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from metaopt._util.errors import check_count
+from metaopt._util.facts import Facts
 from metaopt._util.trees import Tree
 from metaopt.layout import Layout
 from metaopt.tasks import checks, layers, losses
@@ -87,7 +88,7 @@ class Supervised(TaskFamily):
         )
 
     def task(self, values: Tree) -> Task:
-        return _Member(self, values or Values())
+        return Member(self, values or Values())
 
     def representative(self) -> Task:
         return self.task(())
@@ -99,7 +100,7 @@ def _scale_pixels(batch: Tree) -> Tree:
     return batch
 
 
-class _Member(Task):
+class Member(Task):
     def __init__(self, family: Supervised, values: Values) -> None:
         self.family, self.values = family, values
         self.name, self.splits = family.name, family.splits
@@ -109,12 +110,12 @@ class _Member(Task):
     def data(self) -> Splits:
         return self.family.data
 
-    def _forward(self, x: jax.Array, training: bool) -> Any:
+    def _context(self, training: bool) -> layers.Context:
         activation = layers.activation(self.values.activation)
-        context = layers.Context(
-            self.family.dataset.outputs, activation, training, self.family.width
-        )
-        return self.family.model(x, context)
+        return layers.Context(self.family.dataset.outputs, activation, training, self.family.width)
+
+    def _forward(self, x: jax.Array, training: bool) -> Any:
+        return self.family.model(x, self._context(training))
 
     def init(self, key: jax.Array) -> tuple[Tree, Tree]:
         dataset = self.family.dataset
@@ -134,6 +135,10 @@ class _Member(Task):
 
     def batch_of(self, data: Tree, rows: jax.Array, split: str) -> Tree:
         return _scale_pixels(take_rows(data[split], rows))
+
+    def facts(self, num_steps: Any) -> Facts:
+        rows = self.num_rows("train") * self.values.data_fraction
+        return Facts(num_steps * (self.family.batch_size / rows), fine_tuning=0.0)
 
     def _noisy(self, targets: jax.Array, key: jax.Array) -> jax.Array:
         """Adds noise of that deviation to real targets, or swaps that share of the labels."""

@@ -32,12 +32,11 @@ from metaopt.learned.eigen.basis import Side, Statistics
 from metaopt.learned.eigen.controller import Controls, Memory, Shaping
 from metaopt.learned.eigen.signals import TINY, Feedback, Sizes, Time
 from metaopt.learned.newton_schulz import orthogonalize_whitened
+from metaopt.learned.overflow import without_overflow
 
 _EARLY_REFRESHES = 4
 _REFRESHES_PER_REPAIR = 10
 _CHEAP_SIDE = 128
-# Sums of the squares of larger entries can overflow a float32.
-_LARGEST_GRADIENT = 1e15
 
 
 class EigenState(NamedTuple):
@@ -123,7 +122,7 @@ class Eigen(Architecture):
         controls = Controls(*values[: len(Controls._fields)])
         shaping = Shaping(*values[len(Controls._fields) :])
 
-        grad = _without_overflow(grad)
+        grad = without_overflow(grad)
         g = old.rotate_in(controls.gradient_factor * grad.reshape(old.fast.shape))
         new = _observe(old, g, shaping)
         momentum = new.fast + shaping.slow_share * new.slow + shaping.gradient_share * g
@@ -165,13 +164,8 @@ class Eigen(Architecture):
         return only_when(is_due, lambda old: buckets.map(refresh, old), statistics)
 
 
-def _without_overflow(grad: jax.Array) -> jax.Array:
-    """A huge entry counts as zero, as in effect it does for Adam. Infinity stays visible."""
-    return jnp.where((abs(grad) > _LARGEST_GRADIENT) & jnp.isfinite(grad), 0, grad)
-
-
 def _sizes(param: jax.Array, grad: jax.Array) -> jax.Array:
-    grad = _without_overflow(grad)
+    grad = without_overflow(grad)
     return sum_each(Sizes(param * param, grad * grad, param * grad))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 import optax
 
 from metaopt._util.errors import check_count
+from metaopt._util.facts import Facts
 from metaopt._util.trees import Tree
 from metaopt.layout import Layout
 from metaopt.tasks.base import SPLITS, LossOutput, Task, draw_rows
@@ -101,6 +103,9 @@ class FineTuning(Task):
 
     def num_rows(self, split: str) -> int:
         return len(self.data[split]["x"])
+
+    def facts(self, num_steps: Any) -> Facts:
+        return Facts(num_steps * (self.batch_size / self.num_rows("train")), fine_tuning=1.0)
 
     def loss(
         self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array, training: bool = True

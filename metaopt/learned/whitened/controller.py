@@ -1,0 +1,107 @@
+"""The learned part of `whitened`: from each tensor's `Signals` to the `Controls` of its step."""
+
+import functools
+from typing import NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from metaopt._util.trees import Tree
+from metaopt.learned.whitened import signals
+from metaopt.learned.whitened.signals import TINY, Memory, Signals, Tensors, Time
+
+_NETWORK_SCALE = 0.5  # so that a perturbation of theta moves each output by about twice its size
+
+
+class Outputs(NamedTuple):
+    """With all at 0, the rule has hand-set values that suit training from scratch."""
+
+    rate: jax.Array
+    log_gain: jax.Array
+    shrink: jax.Array
+    decay: jax.Array
+    alpha: jax.Array
+    gradient_share: jax.Array
+    pull: jax.Array
+    lag_alpha: jax.Array
+    whitening_alpha: jax.Array
+    variance_alpha: jax.Array
+    damping: jax.Array
+    again: jax.Array
+
+
+class Controls(NamedTuple):
+    """The names in the rule's equations. Each alpha is one minus the decay of an average."""
+
+    gradient_factor: jax.Array
+    length: jax.Array
+    decay: jax.Array
+    asked_decay: jax.Array
+    alpha: jax.Array
+    gradient_share: jax.Array
+    pull: jax.Array
+    lag_alpha: jax.Array
+    whitening_alpha: jax.Array
+    variance_alpha: jax.Array
+    damping: jax.Array
+    again: jax.Array
+
+
+def _network(x: jax.Array, hidden_size: int) -> jax.Array:
+    """A linear map, beside one hidden layer. It starts at zero."""
+    hidden = jnp.tanh(hk.Linear(hidden_size, name="hidden")(x))
+    readout = hk.Linear(len(Outputs._fields), with_bias=False, w_init=jnp.zeros, name="readout")
+    return _NETWORK_SCALE * readout(jnp.concatenate([x, hidden], -1))
+
+
+def first_theta(key: jax.Array, hidden_size: int, has_network: bool) -> Tree:
+    theta = {"constants": jnp.zeros((len(signals.ROLES), len(Outputs._fields)), jnp.float32)}
+    if has_network:
+        example = jnp.zeros((1, len(Signals._fields)), jnp.float32)
+        theta["network"] = hk.transform(_network).init(key, example, hidden_size)
+    return theta
+
+
+def outputs(theta: Tree, tensors: Tensors, memory: Memory, time: Time) -> Outputs:
+    """A constant for each role, plus what the network makes of the signals."""
+    values = tensors.roles.T @ theta["constants"]
+    if "network" in theta:
+        x = jnp.stack(jnp.broadcast_arrays(*signals.measure(tensors, memory, time)), 1)
+        apply = functools.partial(hk.transform(_network).apply, theta["network"], None)
+        values += apply(x, len(theta["network"]["hidden"]["b"]))
+    return Outputs(*values.T)
+
+
+def next_log_gain(o: Outputs, memory: Memory, time: Time) -> jax.Array:
+    """It follows its output over a tenth of the run, so that feedback on the rate is steady."""
+    return memory.log_gain + (2 * o.log_gain - memory.log_gain) / (10 + time.horizon / 10)
+
+
+def control(
+    o: Outputs, tensors: Tensors, memory: Memory, time: Time, step_size: float, weight_decay: float
+) -> Controls:
+    remaining, is_matrix = 1 - time.progress, 1 - tensors.is_vector
+    schedule = -jnp.expm1(-time.step / 3) * remaining * jax.lax.rsqrt(time.horizon)
+    # Where the gradient falls, little is left to do, and the step may follow it down.
+    shrink = 2 * jax.nn.sigmoid(o.shrink - 2) * jax.nn.relu(memory.gradient_fall(tensors))
+    # The step's RMS, over that of the weights.
+    rate = step_size * schedule * jnp.exp(jnp.minimum(o.rate + memory.log_gain - shrink, 3))
+    rate *= 1 - 0.5 * tensors.is_vector
+    size, first_size = memory.size + tensors.floor, memory.first_size + tensors.floor
+    lag_alpha = jnp.minimum(20 / time.horizon * jnp.exp(o.lag_alpha), 0.5)
+    return Controls(
+        gradient_factor=jax.lax.rsqrt(memory.power + TINY),
+        length=rate * jnp.sqrt(tensors.entries * size**0.8 * first_size**0.2),
+        # Random steps grow the weights by rate^2, so this decay keeps pace with any rate.
+        decay=is_matrix * jnp.minimum(3 * rate**2 * jnp.exp(o.decay), 0.5),
+        asked_decay=is_matrix * weight_decay * 2 * remaining / time.horizon,
+        alpha=jax.nn.sigmoid(o.alpha - 1),
+        gradient_share=0.15 * (1 + o.gradient_share),
+        pull=lag_alpha * jnp.clip(o.pull, -0.5, 2),
+        lag_alpha=lag_alpha,
+        whitening_alpha=jnp.maximum(0.5 * jax.nn.sigmoid(o.whitening_alpha - 2.7), 0.5 / time.step),
+        variance_alpha=jnp.maximum(jax.nn.sigmoid(o.variance_alpha - 3), 1 / time.step),
+        damping=2 * jax.nn.sigmoid(o.damping - 2) + 0.002,
+        again=0.6 * jnp.exp(o.again),
+    )

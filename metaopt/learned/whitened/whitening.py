@@ -1,0 +1,37 @@
+"""P, which whitens a gradient's rows: a block-diagonal matrix, learned by matrix products alone.
+
+A block is no wider than the gradient, so P costs no more memory than the weights, unless those
+are very narrow. The update is that of PSGD (Li, 2018), kept symmetric.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+_LEAST_BLOCK = 32
+
+
+def start(rows: int, columns: int, dtype: DTypeLike) -> jax.Array:
+    """As (size, size), or as (blocks, size, size) if there are several."""
+    blocks = -(-rows // max(columns, _LEAST_BLOCK))
+    identity = jnp.eye(-(-rows // blocks), dtype=dtype)
+    return identity if blocks == 1 else jnp.tile(identity, (blocks, 1, 1))
+
+
+def apply(p: jax.Array, x: jax.Array) -> jax.Array:
+    return (p @ _in_blocks(p, x)).reshape(-1, x.shape[1])[: len(x)]
+
+
+def update(p: jax.Array, whitened: jax.Array, alpha: jax.Array, damping: jax.Array) -> jax.Array:
+    """Moves P towards where the covariance of the whitened rows, plus damping P, is 1."""
+    a = _in_blocks(p, whitened)
+    covariance = a @ a.mT / a.shape[-1] + damping * p
+    # The norm bounds the eigenvalues, so the change stays positive definite.
+    alpha = alpha / (1 + alpha * jnp.sqrt(jnp.sum(covariance**2, (-2, -1), keepdims=True)))
+    change = (1 + alpha) * jnp.eye(p.shape[-1], dtype=p.dtype) - alpha * covariance
+    return change @ p @ change
+
+
+def _in_blocks(p: jax.Array, x: jax.Array) -> jax.Array:
+    padding = p.size // p.shape[-1] - len(x)
+    return jnp.pad(x, ((0, padding), (0, 0))).reshape(*p.shape[:-1], -1)

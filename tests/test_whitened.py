@@ -1,0 +1,152 @@
+"""The architecture `whitened`, and the facts that tasks and users state to it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, random_theta, random_tree, trajectory
+
+from metaopt import Layout, MetaoptError, baselines, learned, tasks
+from metaopt._run import inner
+from metaopt._util import trees
+from metaopt.learned.whitened import whitening
+
+KEY = jax.random.key(0)
+
+
+def untrained(**options):
+    architecture = learned.get("whitened", **options)
+    return architecture.opt_fn(architecture.init(KEY))
+
+
+def memory_of(state):
+    is_memory = lambda node: hasattr(node, "fine_tuning")  # noqa: E731
+    return next(filter(is_memory, jax.tree.leaves(state, is_memory)))
+
+
+@pytest.mark.parametrize("rows", [6, 45])  # the second is two blocks, with a row of padding
+def test_p_tends_to_the_inverse_root_of_each_blocks_covariance(rows):
+    rng = np.random.default_rng(0)
+    mixing = np.float32(np.eye(rows) + rng.normal(size=(rows, rows)) / rows**0.5)
+
+    def step(p, key):
+        whitened = whitening.apply(p, mixing @ jax.random.normal(key, (rows, 24)))
+        return whitening.update(p, whitened, 0.003, 1e-3), None
+
+    p = jax.lax.scan(step, whitening.start(rows, 24, jnp.float32), jax.random.split(KEY, 3000))[0]
+    size = p.shape[-1]
+    assert p.shape == {6: (6, 6), 45: (2, 23, 23)}[rows]
+    for block, first in zip(p.reshape(-1, size, size), range(0, rows, size), strict=True):
+        own = mixing[first : first + size]
+        whitened = block[: len(own), : len(own)] @ own
+        assert_close(whitened @ whitened.T, np.eye(len(own)), atol=0.06)
+
+
+def test_the_first_step_of_a_vector_is_as_the_equations_say():
+    weights, grad = np.float32([3, -4, 0, 0]), np.float32([1, -2, 2, 0])
+    g = grad / np.sqrt(np.mean(grad**2))
+    damping = 2 / (1 + np.exp(2)) + 0.002
+    direction = g / np.sqrt(g**2 + damping**2)
+    rate = 0.5 * (1 - np.exp(-1 / 3)) / np.sqrt(100)
+    length = rate * np.sqrt(np.sum(weights**2 + 0.3**2))
+    expected = weights - length * direction / np.linalg.norm(direction)
+    assert_close(trajectory(untrained(), weights, grad[None], 100)[0], expected)
+
+
+def test_the_scale_of_the_loss_changes_no_step():
+    architecture, shapes = learned.get("whitened"), {"b": (3,), "w": (4, 3)}
+    optimizer = architecture.opt_fn(random_theta(architecture))
+    params, grads = random_tree(shapes), random_tree(shapes, 1, steps=(8,))
+    paths = [
+        trajectory(optimizer, params, jax.tree.map(lambda g, s=s: s * g, grads))
+        for s in (1e-6, 1e6)
+    ]
+    assert_close(*paths, rtol=1e-3, atol=1e-4)
+
+
+def test_it_solves_a_noise_free_problem_of_rank_one():
+    rng, optimizer = np.random.default_rng(0), untrained()
+    solution = np.float32(rng.normal(size=(32, 1)) * rng.normal(size=32) / 32**0.5)
+
+    def step(state, key):
+        x = jax.random.normal(key, (64, 32))
+        return optimizer.update(state, x.T @ x @ (state.params - solution)), None
+
+    start = optimizer.init(random_tree({"w": (32, 32)})["w"] / 32**0.5, num_steps=1000)
+    end = jax.lax.scan(step, start, jax.random.split(KEY, 1000))[0].params
+    assert np.sum((end - solution) ** 2) < 1e-8 * np.sum(solution**2)
+
+
+def test_entries_without_a_gradient_rest_but_for_the_decay_that_was_asked_for():
+    params, grads = random_tree({"w": (6, 5)})["w"], random_tree({"w": (6, 5)}, 1, (20,))["w"]
+    idle = np.tri(6, 5, -2, dtype=bool) | (np.arange(5) == 4)
+    grads[:, idle] = 0
+    assert ((trajectory(untrained(), params, grads, 20)[-1] == params) == idle).all()
+    end = trajectory(untrained(weight_decay=1.0), params, grads, 20)[-1]
+    assert_close(end[idle], params[idle] * np.prod(1 - 2 * (1 - np.arange(20) / 20) / 20))
+
+
+@pytest.mark.parametrize(
+    ("shape", "floats"),
+    [((1024, 1024), 3), ((4096, 1024), 3), ((256, 1024), 2.25), ((9000, 32), 3)],
+)
+def test_the_state_is_at_most_three_floats_a_parameter(shape, floats):
+    params = jax.ShapeDtypeStruct(shape, "float32")
+    state = jax.eval_shape(untrained().as_optax(10).init, params)
+    assert trees.nbytes(state) / trees.nbytes(params) == pytest.approx(floats, abs=0.01)
+
+
+def test_an_embedding_has_two():
+    params = {"table": jax.ShapeDtypeStruct((50_000, 64), "float32")}
+    state = jax.eval_shape(untrained().as_optax(10, Layout(embeddings=["table"])).init, params)
+    assert trees.nbytes(state) / trees.nbytes(params) == pytest.approx(2 + 1 / 64, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("draw", "vector", "guess"),
+    [("normal", 0.0, 0), ("uniform", "random", 0), ("normal", "random", 1)],
+    ids=["fresh from Flax", "fresh from PyTorch", "trained"],
+)
+def test_fine_tuning_is_guessed_from_the_weights_unless_it_is_stated(draw, vector, guess):
+    rng = np.random.default_rng(0)
+    w = rng.normal(size=(32, 32)) if draw == "normal" else rng.uniform(-1, 1, (32, 32))
+    b = rng.normal(size=32) if vector == "random" else np.zeros(32)
+    params = {"b": np.float32(b), "w": np.float32(w)}
+    for stated, expected in [(None, guess), (not guess, 1 - guess)]:
+        state = jax.jit(untrained(fine_tuning=stated).as_optax(10).init)(params)
+        assert memory_of(state).fine_tuning == expected
+
+
+def test_a_task_states_its_facts_through_a_wrapper_and_the_user_overrides_them():
+    task = tasks.from_arrays(
+        init=lambda key: jnp.zeros(2),
+        loss=lambda params, batch, key: jnp.mean((params - batch) ** 2),
+        data=np.ones((40, 2), "float32"),
+        batch_size=8,
+        fine_tuning=True,
+    )
+
+    def known(optimizer):
+        memory = memory_of(jax.jit(lambda: inner.start(task, optimizer, task.init(KEY), 15))())
+        return float(memory.epochs), float(memory.fine_tuning)
+
+    assert known(baselines.ZeroNans(untrained())) == (3, 1)
+    assert known(untrained(epochs=7, fine_tuning=False)) == (7, 0)
+    assert memory_of(untrained().init(jnp.zeros(2), num_steps=15)).epochs == 0
+
+
+def test_a_fact_reaches_the_step_only_through_the_network():
+    params, grads = random_tree({"w": (3, 3)}), random_tree({"w": (3, 3)}, 1, steps=(2,))
+
+    def differ(network):
+        few, many = (learned.get("whitened", network=network, epochs=n) for n in (1, 50))
+        ends = [trajectory(a.opt_fn(random_theta(a)), params, grads)["w"] for a in (few, many)]
+        return not np.allclose(*ends, atol=1e-4)
+
+    assert differ(network=True) and not differ(network=False)
+
+
+@pytest.mark.parametrize("options", [{"epochs": 0}, {"epochs": "many"}, {"fine_tuning": "yes"}])
+def test_a_fact_that_makes_no_sense_is_refused(options):
+    with pytest.raises(MetaoptError, match=next(iter(options))):
+        learned.get("whitened", **options)
