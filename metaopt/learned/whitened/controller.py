@@ -28,6 +28,7 @@ class Outputs(NamedTuple):
     whitening_alpha: jax.Array
     variance_alpha: jax.Array
     damping: jax.Array
+    centering: jax.Array
     again: jax.Array
 
 
@@ -45,6 +46,7 @@ class Controls(NamedTuple):
     whitening_alpha: jax.Array
     variance_alpha: jax.Array
     damping: jax.Array
+    centering: jax.Array
     again: jax.Array
 
 
@@ -103,5 +105,6 @@ def control(
         whitening_alpha=jnp.maximum(0.5 * jax.nn.sigmoid(o.whitening_alpha - 2.7), 0.5 / time.step),
         variance_alpha=jnp.maximum(jax.nn.sigmoid(o.variance_alpha - 3), 1 / time.step),
         damping=2 * jax.nn.sigmoid(o.damping - 2) + 0.002,
+        centering=jax.nn.sigmoid(o.centering + 2),
         again=0.6 * jnp.exp(o.again),
     )

@@ -1,14 +1,16 @@
 """The step of `whitened`. For an (inputs, outputs) matrix W with gradient G:
 
-    A    = P G / sqrt(v)                      v: each column's average of G^2
-    P    = E P E                              E = 1 + whitening_alpha (1 - A A' - damping P)
+    A    = P G / sqrt(v)              v: each column's average of G^2
+    P    = E P E                      E = 1 + whitening_alpha (1 - B B' - damping P)
+                                      B = (A - centering M) / sqrt(outputs)
     M    = M + alpha (A - M)
     D    = (1 + again P) orthogonalize(M + gradient_share A)
-    step = length D / |D| + decay W + pull lag            lag: W, less a running average of W
+    step = length D / |D| + decay W + pull lag          lag: W, less a running average of W
 
-P tends to the inverse root of the covariance of G's rows, without any decomposition. Vectors and
-embeddings have no P and are not orthogonalised, and an embedding has a v for each row.
-`controller` sets every other name, for each tensor and step.
+P tends to the inverse root of the covariance of G's rows, without any decomposition. Centering
+keeps it from suppressing a direction in which the gradient persists. Vectors and embeddings have
+no P and are not orthogonalised, and an embedding has a v for each row. `controller` sets every
+other name, for each tensor and step.
 """
 
 import dataclasses
@@ -21,7 +23,7 @@ import jax.numpy as jnp
 
 from metaopt._cpu.sums import sum_each
 from metaopt._util import facts
-from metaopt._util.limits import NonNegative, Positive
+from metaopt._util.limits import Flag, NonNegative, Positive
 from metaopt._util.trees import Tree
 from metaopt.layout import Layout, View, read
 from metaopt.learned.architecture import Architecture, Depth, Inputs, Width
@@ -63,10 +65,10 @@ class Whitened(Architecture):
     """
 
     hidden_size: Width = 8
-    network: bool = True
+    network: Flag = True
     ns_steps: Depth = 2
     epochs: Positive | None = None
-    fine_tuning: bool | None = None
+    fine_tuning: Flag | None = None
     step_size: NonNegative = 1.0
     weight_decay: NonNegative = 0.0
 
@@ -130,7 +132,7 @@ class Whitened(Architecture):
         a = g * jax.lax.rsqrt(variance + c.damping**2)
         if p is not None:
             a = whitening.apply(p, a)
-            p = whitening.update(p, a, c.whitening_alpha, c.damping)
+            p = whitening.update(p, a - c.centering * old.momentum, c.whitening_alpha, c.damping)
         momentum = old.momentum + c.alpha * (a - old.momentum)
         d = momentum + c.gradient_share * a
         if p is not None:

@@ -47,7 +47,7 @@ class Start:
 
     def weights(self, trained: Tree, sensitivity: Any) -> Tree:
         """The model's weights, in which every change from the start counts `sensitivity` times."""
-        weights = trained | self._stored
+        weights = trained | jax.tree.map(jnp.asarray, self._stored)
         for module in trained.keys() & self._stored.keys():
             own, first = trained[module], self._stored[module]
             if self.lora_rank:
