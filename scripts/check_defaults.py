@@ -82,8 +82,8 @@ def user_tasks(folder: Path) -> dict[str, Callable[[], tasks.TaskFamily]]:
     def from_file(name: str) -> tasks.TaskFamily:
         return tasks.from_spec(str(folder / name))[0]
 
-    large = np.float32(50 * y[:, None])
-    models = {
+    large = np.asarray(50 * y[:, None], np.float32)
+    models: dict[str, tuple[np.ndarray, np.ndarray, list[tuple[int, ...]], Loss]] = {
         "overfitting": (images, noisy, [(64, 48), (48, 10)], CROSS_ENTROPY),
         "large_targets": (x, large, [(10, 32), (32, 32), (32, 1)], optax.squared_error),
         "convnet": (

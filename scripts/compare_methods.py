@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import tyro
 from jax.flatten_util import ravel_pytree
@@ -24,7 +25,7 @@ from metaopt.outer_train.judge import Judge
 
 Keys = dict[str, Any]
 HORIZON, WINDOW, PAIRS = 200, 20, 4
-WINDOWED = {"estimator": "nres", "window": WINDOW, "objective": "mean"}
+WINDOWED: Keys = {"estimator": "nres", "window": WINDOW, "objective": "mean"}
 
 
 def train(recipe: Keys, inner_steps: int, out: Path, **keys: Any) -> Tree:
@@ -55,9 +56,9 @@ def cma_es(recipe: Keys, inner_steps: int, out: Path) -> Tree:
     search = cma.CMAEvolutionStrategy(np.asarray(start, float), built.recipe.sigma, options)
     for generation in range(inner_steps // (4 * PAIRS * HORIZON)):
         points, seeds = search.ask(), range(100 + generation, 101 + generation)
-        scores = [judge.scores(built, unravel(np.float32(x)), seeds).mean() for x in points]
+        scores = [judge.scores(built, unravel(jnp.float32(x)), seeds).mean() for x in points]
         search.tell(points, np.nan_to_num(scores, nan=1e9).tolist())
-    return unravel(np.float32(search.mean))
+    return unravel(jnp.float32(search.mean))
 
 
 def main(
@@ -83,14 +84,17 @@ def main(
     recipe |= {"tasks": task, "min_horizon": HORIZON, "max_horizon": HORIZON}
     recipe |= {"pairs": PAIRS, "seed": seed}
     built = problem.build(None, recipe)
-    slower = {"outer_rate": built.recipe.outer_rate / 3}  # they take ten times the outer steps
-    final = WINDOWED | slower | {"objective": "final"}
+    slower: Keys = {
+        "outer_rate": built.recipe.outer_rate / 3
+    }  # they take ten times the outer steps
+    final: Keys = WINDOWED | slower | {"objective": "final"}
+    resumed: Keys = final | {"estimator": "resumed_es"}
     methods: dict[str, Callable[[Keys, int, Path], Tree]] = {
         "default": train,
         "fixed_defaults": functools.partial(train, auto_defaults=False),
         "nres_mean": functools.partial(train, **WINDOWED | slower),
         "nres_final": functools.partial(train, **final),
-        "resumed_final": functools.partial(train, **final | {"estimator": "resumed_es"}),
+        "resumed_final": functools.partial(train, **resumed),
         "fading_teacher": functools.partial(fading, teacher=teacher),
         "distilled": functools.partial(distilled, teacher=teacher),
         "cma": cma_es,

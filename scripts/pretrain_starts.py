@@ -31,7 +31,7 @@ def pretrained(name: str) -> dict[str, np.ndarray]:
 
 
 tensors = {
-    f"{start}/{path}": np.float16(weights)
+    f"{start}/{path}": np.asarray(weights, np.float16)
     for start, name in catalog.PRETRAINING.items()
     for path, weights in pretrained(name).items()
 }

@@ -52,7 +52,7 @@ def full_space(name: str) -> Dimensions:
     usual = registry.search_space(name)
     rate = {"learning_rate": rates(rounded(usual.pop("learning_rate").at(0.5) / 2))}
     if name in _BESIDES_THE_RATE:
-        return rate | _BESIDES_THE_RATE[name]
+        return {**rate, **_BESIDES_THE_RATE[name]}
     others = {key: _from_default(name, key, span) for key, span in usual.items()}
     decay = {"weight_decay": TOTAL_DECAY} if name in _DECAY_PER_UNIT_OF_RATE else {}
     return {**rate, **others, **decay}

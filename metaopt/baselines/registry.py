@@ -183,5 +183,5 @@ def with_usual_schedule(
     return REGISTRY.get(name, default).scheduled(learning_rate, num_steps) | options
 
 
-def scheduled(name: str, num_steps: Scalar, /, **options: Any) -> Optimizer:
-    return get(name, **with_usual_schedule(name, num_steps, **options))
+def scheduled(name: str, num_steps: Scalar, /, learning_rate: Scalar, **options: Any) -> Optimizer:
+    return get(name, **with_usual_schedule(name, num_steps, learning_rate, **options))

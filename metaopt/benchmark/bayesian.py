@@ -37,7 +37,8 @@ class _Place(NamedTuple):
 
 def search(evaluate: Evaluate, space: Dimensions, budget: int, steps: int) -> list[Trial]:
     """At most `budget` trials, for runs of `steps` steps."""
-    state, trials = _Search(space, steps), []
+    state = _Search(space, steps)
+    trials: list[Trial] = []
     for places in state.rounds():
         places = list(filter(state.is_new, dict.fromkeys(places)))[: budget - len(trials)]
         if places:

@@ -71,7 +71,7 @@ class Evaluator:
         mesh, count = self.mesh, self.problem.recipe.evaluate_seeds
         theta, by_round = mesh.replicate(theta), []
         for number in rounds:
-            seeds = mesh.shard(np.int32([(number, i) for i in range(mesh.padded(count))]))
+            seeds = mesh.shard(np.array([(number, i) for i in range(mesh.padded(count))], np.int32))
             pairs = zip(self._programs, self._data, strict=True)
             by_family = mesh.gather([job.result()((theta, data), seeds) for job, data in pairs])
             by_round.append(np.array(by_family, np.float64)[..., :count])

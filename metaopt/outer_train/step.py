@@ -126,7 +126,7 @@ def update(
 ) -> tuple[Shared, Metrics]:
     """Sums the devices' estimates, in the step's one all-reduce, and moves theta."""
     total, noises = mesh.sum(jax.tree.map(lambda *families: jnp.stack(families, 1), *sums))
-    steps = problem.recipe.pairs * np.float32([[e.window] for e in problem.estimators])
+    steps = problem.recipe.pairs * np.array([[e.window] for e in problem.estimators], np.float32)
     gradients, noises = total.gradient / steps, noises / steps
     losses = total.loss / jnp.maximum(total.steps, 1)
     gradient_norm = jnp.linalg.norm(gradients.mean(0))

@@ -38,7 +38,7 @@ def wired_mlp(x: jax.Array, c: Context, size: int, depth: int) -> jax.Array:
     """The context decides whether its layers are normalised, and whether they are residual."""
     x = c.activation(Linear(c.scaled(size))(_flat(x)))
     for _ in range(depth - 1):
-        inputs = jnp.where(c.normalized, jax.nn.standardize(x, algorithm="stable"), x)
+        inputs = jnp.where(c.normalized, jax.nn.standardize(x), x)
         x = jnp.where(c.residual, x, 0) + c.activation(Linear(c.scaled(size))(inputs))
     return Linear(c.outputs)(x)
 

@@ -144,7 +144,9 @@ class Plots:
             tried = np.array([trial.tuned[RATE] for trial in outcome.trials], float)
             order = np.argsort(tried)
             # A line would suggest that nothing but the rate differs.
-            line = style | ({"linestyle": ""} if len(outcome.tuned) > 1 else {})
+            line = style.copy()
+            if len(outcome.tuned) > 1:
+                line["linestyle"] = ""
             rates.plot(tried[order], sign * scores[order], marker=".", **line)
         expected = scoring.expected_best(np.where(np.isnan(scores), np.inf, scores))
         budget.plot(np.arange(1, len(scores) + 1), sign * expected, marker=".", **style)

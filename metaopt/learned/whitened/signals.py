@@ -188,7 +188,9 @@ def measure(tensors: Tensors, memory: Memory, time: Time) -> Signals:
     shares = np.sqrt(tensors.entries) / np.sqrt(tensors.entries).sum()
     means = jnp.stack(list(own.values())) @ shares
     return Signals(
-        *tensors.roles[1:],
+        is_vector=tensors.is_vector,
+        is_embedding=tensors.roles[ROLES.index("embedding")],
+        is_head=tensors.roles[ROLES.index("head")],
         aspect=(1 - tensors.is_vector) * np.tanh(np.log(tensors.inputs / tensors.outputs) / 2),
         progress=2 * time.progress - 1,
         early=2 * jnp.exp(-time.step / 10),

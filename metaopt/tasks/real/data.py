@@ -54,8 +54,8 @@ def _table(file: PackageFile) -> "pd.DataFrame":
 def mnist() -> Dataset:
     def load() -> Splits:
         rows = np.loadtxt(io.BytesIO(_MNIST.read()), np.uint8, delimiter=",")
-        arrays = {"x": rows[:, :-1].reshape(-1, 28, 28, 1), "y": rows[:, -1].astype(np.int32)}
-        return held_first(_shuffled(arrays), held=1500)
+        x, y = rows[:, :-1].reshape(-1, 28, 28, 1), rows[:, -1].astype(np.int32)
+        return held_first(_shuffled({"x": x, "y": y}), held=1500)
 
     return Dataset("mnist", load, (28, 28, 1), 10)
 

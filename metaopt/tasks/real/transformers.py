@@ -51,7 +51,7 @@ def _linear(w: Weights, name: str, x: jax.Array) -> jax.Array:
 
 
 def _norm(w: Weights, name: str, x: jax.Array, eps: float) -> jax.Array:
-    normalised = jax.nn.standardize(x, epsilon=eps, algorithm="stable")
+    normalised = jax.nn.standardize(x, epsilon=eps, algorithm="stable")  # type: ignore[call-arg]
     return normalised * w[f"{name}.weight"] + w[f"{name}.bias"]
 
 

@@ -61,7 +61,7 @@ def _low_rank() -> Splits:
     rotation = np.linalg.qr(rng.randn(24, 24))[0]
     x = rng.randn(_ROWS, 24) * np.geomspace(3, 0.1, 24) @ rotation
     y = x @ rng.randn(24, 3) * [1, 0.3, 0.1] @ rng.randn(3, 16)
-    return datasets.split({"x": np.float32(x), "y": np.float32(y / y.std())})
+    return datasets.split({"x": x.astype(np.float32), "y": (y / y.std()).astype(np.float32)})
 
 
 def _sparse_ratings() -> Splits:

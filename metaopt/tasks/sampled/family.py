@@ -69,7 +69,7 @@ class Sampled(supervised.Supervised):
 
         def with_noise(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
             draw = rng.randn if rows["y"].dtype.kind == "f" else rng.rand
-            return rows | {"noise": np.float32(draw(*rows["y"].shape))}
+            return rows | {"noise": np.asarray(draw(*rows["y"].shape), np.float32)}
 
         splits = self.dataset.load()
         return {s: with_noise(rows) for s, rows in splits.items()} if self.noise else splits
