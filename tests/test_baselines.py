@@ -63,7 +63,7 @@ def test_fixed_names():
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [
-        ("AdamW", "b1 b2 eps eps_root mu_dtype weight_decay mask"),
+        ("AdamW", "b1 b2 eps eps_root mu_dtype weight_decay mask outer_rate_factor"),
         ("Lamb", "b1 b2 eps eps_root weight_decay mask"),
         ("SM3", "momentum b2"),
         (

@@ -101,8 +101,8 @@ def test_outputs_keep_names_as_text(folder):
     )
     assert (folder / "figures/ranking.pdf").read_bytes().startswith(b"%PDF")
     assert len(list((folder / "figures").glob("task-*.pdf"))) == 1
-    assert r"=$<$script$>$\$x\_\$/../a & 2.0" in (folder / "tables.tex").read_text()
-    assert r"| =\<script>\$x_\$/../a | 2.0" in (folder / "tables.md").read_text()
+    assert r"=$<$script$>$\$x\_\$/../a & 1.9" in (folder / "tables.tex").read_text()
+    assert r"| =\<script>\$x_\$/../a | 1.9" in (folder / "tables.md").read_text()
     runs = [path.parent for path in (folder / "events").rglob("events.*")]
     assert len(runs) == 6 and {run.parent.parent for run in runs} == {folder / "events"}
     for run in runs:

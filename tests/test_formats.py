@@ -85,7 +85,8 @@ def test_any_text_is_a_spec_or_an_error(text):
 )
 def test_spellings_of_one_recipe(text, scratch):
     scratch.write_bytes(text.encode())
-    assert Recipe.read(scratch) == Recipe(optimizer="mlp", pairs=1000, sigma=0.001)
+    expected = Recipe(optimizer="mlp", pairs=1000, sigma=0.001, auto_defaults=False)
+    assert Recipe.read(scratch) == expected
 
 
 @pytest.mark.parametrize(

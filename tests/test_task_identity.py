@@ -55,11 +55,11 @@ def test_final_scores_count_each_row_once(route, monkeypatch):
     )
     workload = Workload(task, benchmark.Settings(eval_batches=2), Mesh(2))
     runs = workload.mesh.shard((np.arange(4, dtype="float32"), None))
-    points = [workload.evaluate(runs, task.splits, is_final) for is_final in (False, True)]
+    points = [workload.evaluate(runs, task.splits, step, horizon=2) for step in (1, 2)]
     for offset, scores in enumerate(workload.read_scores(points, task.splits)):
         finals = [scores[f"{split}/loss"][-1] - offset for split in task.splits]
         assert finals == pytest.approx([7, 0.5, 1.5], abs=1e-5)
-    tuning = workload.read_scores([workload.evaluate(runs, ("valid",), True)], ("valid",))
+    tuning = workload.read_scores([workload.evaluate(runs, ("valid",), 2, 2)], ("valid",))
     assert tuning[0] == {"valid/loss": [pytest.approx(0.5, abs=1e-6)]}
     traced = workload.exact_programs["valid"].trace(workload.feeder.shapes, runs)
     assert "while[" not in str(traced.jaxpr)

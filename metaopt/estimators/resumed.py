@@ -50,7 +50,7 @@ class ResumedES(NRES):
         resumes = particle.has_stored & (to_resume < self.share)
 
         def init(theta: Tree, key: jax.Array) -> Tree:
-            fresh = unroll.init(theta, key)
+            fresh = jax.tree.map(jnp.asarray, unroll.init(theta, key))
             return trees.select(resumes, particle.stored.unpack(fresh), fresh)
 
         step, end_loss = parts(unroll)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from metaopt._util.facts import Facts
 from metaopt.learned.buckets import Buckets
 
-TINY = 1e-30
+TINY = 1e-18  # its inverse square fits a float32, so meta-gradients stay finite
 ROLES = "matrix", "vector", "embedding", "head"
 
 _POWER_ALPHA, _SLOPE_ALPHA = 0.2, 0.1
