@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from metaopt.benchmark import scoring, tuning
+from metaopt.benchmark import Settings, scoring, standing, tuning
 from metaopt.benchmark.forecast import Forecast, Job
+from metaopt.benchmark.records import Cell, Outcome
 
 BUDGETS = np.array([50, 100, 200, 400])
 
@@ -30,6 +31,18 @@ def test_speedup_on_a_power_law(scores, value, bound):
 def test_a_second_gradient_and_negative_scores():
     assert speedup([1 / 300] * 2, cost=200).value == pytest.approx(1.5)
     assert speedup([-2.5] * 2, ladder=-np.arange(1.0, 5)).value == pytest.approx(2**0.5)
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"), [((3, 2, 1), False), ((3, 2, 2), True), ((1.9, 2, 1), True)]
+)
+def test_a_task_is_saturated_unless_the_reference_gains_from_more_steps(losses, expected):
+    half, main, double = (
+        Outcome(steps=n, tuned={}, trials=[], curve_steps=[n], curves={"valid/loss": [[loss]] * 2})
+        for n, loss in zip((50, 100, 200), losses, strict=True)
+    )
+    cell = Cell(optimizer="muon", task="any", outcome=main, other_budgets=[half, double])
+    assert standing.is_saturated(cell, Settings(split="valid")) == expected
 
 
 def test_summaries():

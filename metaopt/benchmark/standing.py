@@ -86,8 +86,12 @@ def _scores(outcome: Outcome | None, settings: Settings) -> np.ndarray:
 def is_saturated(reference: Cell, settings: Settings) -> bool:
     if not (may_saturate(settings) and (main := reference.outcome)):
         return False
-    longer = [o.scores(settings) for o in reference.other_budgets if o.steps > main.steps]
-    return bool(longer) and not any(scoring.improves(main.scores(settings), s) for s in longer)
+    own, others = main.scores(settings), reference.other_budgets
+    shorter = [o.scores(settings) for o in others if o.steps < main.steps]
+    longer = [o.scores(settings) for o in others if o.steps > main.steps]
+    # Or an optimizer that beats the reference could get a speed-up below 1.
+    fewer_are_better = any(scores.mean() < own.mean() for scores in shorter)
+    return fewer_are_better or (bool(longer) and not any(scoring.improves(own, s) for s in longer))
 
 
 def gaps(pairs: Sequence[Pair], settings: Settings) -> tuple[Gap, dict[str, Gap]]:
