@@ -71,3 +71,10 @@ def test_every_snippet_of_results_in_format_1_builds_the_optimizer_that_was_meas
     for cell in (cell for cell in cells if cell.outcome.tuned):
         exec(snippets.snippet(results, cell, task), names := {"metaopt": metaopt})
         assert names["opt"].name == results.optimizer(cell.optimizer, task.name).name == cell.name
+
+
+def test_tasks_without_a_speedup_still_count_for_the_ranking():
+    """Version 1 is the fastest on the one task that has a speed-up, and overfits the others."""
+    ranking = Results.read(ROOT / "baselines/real_valid").ranking()
+    assert max(ranking, key=lambda one: one.speedup).optimizer == "pretrained@1"
+    assert ranking[-1].optimizer == "pretrained@1" and ranking[-1].gap.ratio > 1.5

@@ -159,11 +159,13 @@ class Results:
         return self._standings[key]
 
     def ranking(self, reference: str | None = None, variant: str = "") -> list[Standing]:
-        """Best first, by speed-up; where that is equal or means nothing, by the gap in score."""
+        """Best first: by speed-up if every task has one, and else by the gap in score."""
         sign = -1 if self.settings.metric.startswith("-") else 1
 
         def place(one: Standing) -> tuple[float, ...]:
-            return tuple(np.nan_to_num([-one.speedup, sign * one.gap.ratio], nan=np.inf))
+            keys = np.nan_to_num([-one.speedup, sign * one.gap.ratio], nan=np.inf)
+            # Or one that overfits would gain by the very tasks that are left out.
+            return tuple(keys[::-1] if one.saturated else keys)
 
         standings = [self.standing(name, reference, variant) for name in self.optimizers]
         return sorted(standings, key=place)

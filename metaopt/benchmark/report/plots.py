@@ -71,8 +71,10 @@ class Plots:
         axes.axvline(1, color="grey", linewidth=1)
         axes.set_yticks(range(len(standings)), [standing.optimizer for standing in standings])
         axes.set_ylim(-0.6, len(standings) - 0.4)
+        share = f"{len(standings[0].counted)} of {len(self._results.tasks())} tasks"
         axes.set_xlabel(
-            f"speed-up in steps over {reference} (dot: mean, bar: 95% interval, ticks: tasks)"
+            f"speed-up in steps over {reference}, on {share} "
+            "(dot: mean, bar: 95% interval, ticks: tasks)"
         )
         _logarithmic(axes, "x", base=2)
         return self._svg(figure, "ranking", legend=False)

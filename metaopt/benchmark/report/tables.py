@@ -101,7 +101,7 @@ def _notes(results: Results, reference: str, variant: str) -> str:
         notes.append(
             f"More steps do not help {reference} on {', '.join(saturated)}, so a speed-up means "
             f"nothing there. Speed-ups cover {len(tasks) - len(saturated)} of {len(tasks)} tasks, "
-            "and the ratio covers all."
+            "and the ratio, which decides the order, covers all."
         )
     for name in results.optimizers:
         if (count := len(results.members(name, tasks[0].name))) > 1:
