@@ -1,18 +1,53 @@
-"""Rewrites docs/leaderboard.md and its plot from the results in baselines/."""
+"""Rewrites docs/leaderboard.md and the README's table from the results in baselines/."""
 
 from pathlib import Path
 
 from metaopt.benchmark import Results
-from metaopt.benchmark.report import tables
-from metaopt.benchmark.report.plots import Plots
+from metaopt.benchmark.report import comparisons, tables
+from metaopt.benchmark.report.markup import markdown
 from metaopt.benchmark.results import merge
 
 ROOT = Path(__file__).parent.parent
 
 
-def markdown(table: tables.Table) -> str:
-    rows = [table.header, ["---"] * len(table.header), *table.rows]
-    return f"**{table.title}**\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def headline(results: Results) -> tables.Table:
+    reference = results.record.references[0]
+    compute = {row[0]: row[-1] for row in comparisons.compute(results).rows}
+    ranking = tables.ranking(results, reference)
+    speedups = {row[0]: dict(zip(ranking.header, row, strict=True)) for row in ranking.rows}
+    rows = []
+    for one in results.ranking():
+        own, worst = speedups[one.optimizer], max(gap.ratio for gap in one.gap_by_task.values())
+        low, high = map(tables.ratio_text, one.gap.interval)
+        loss = f"{own['loss ratio']} ({low}-{high})", tables.ratio_text(worst)
+        speed = own["in steps"], own["in time"]
+        rows.append([one.optimizer, own["trials"], *loss, *speed, compute[one.optimizer]])
+    header = ["optimizer", "trials", "validation loss (95% CI)", "on its worst task"]
+    header += ["speed-up in steps", "in time", "compute, with tuning"]
+    title = f"Against fully tuned Muon, as geometric means over {len(results.tasks())} tasks"
+    return tables.Table(title, header, rows, ranking.note)
+
+
+def losses(results: Results) -> tables.Table:
+    """A row for each task."""
+    table = tables.final_scores(results)
+    header, *rows = map(list, zip(table.header, *table.rows, strict=True))
+    return tables.Table(table.title, ["task", *header[1:]], rows)
+
+
+def real(results: Results) -> list[tables.Table]:
+    return [*tables.rankings(results), losses(results), *comparisons.summaries(results)]
+
+
+def by_budget(*runs: Results) -> tables.Table:
+    """The last run's optimizers on its task."""
+    task, names = runs[-1].tasks()[0].name, runs[-1].optimizers
+    rows = [
+        [name, *(tables.final(run.cell(name, task), "valid/loss", spread=True) for run in runs)]
+        for name in names
+    ]
+    header = ["optimizer", *(f"{run.settings.trials} trials" for run in runs)]
+    return tables.Table(f"Final validation loss on {task}, over 3 fresh seeds", header, rows)
 
 
 def by_task(results: Results, optimizer: str) -> tables.Table:
@@ -75,13 +110,26 @@ def section(title: str, names: list[str], content: list[tables.Table]) -> str:
 
 
 held_out = merge([ROOT / "baselines/held_out", ROOT / "baselines/celo"])
+valid, test = read("real_valid"), read("real_test")
 page = [
     "# Leaderboards",
-    "[Benchmarking](benchmarking.md#method) explains the columns. `metaopt report baselines/NAME` "
-    "gives\nthe full report, and `scripts/write_leaderboard.py` rewrites this page.",
-    "These figures were measured with version 0.1.0's scoring, which samples its evaluation "
-    "batches.\nA new run scores each validation and test row once, so those losses will differ.\n"
-    "That version also averaged schedule-free AdamW wrongly during its warm-up.",
+    "[Benchmarking](benchmarking.md#method) explains the columns, and [Real tasks](real_tasks.md) "
+    "the suites.\n`metaopt report baselines/NAME` gives the full report, with every winner's "
+    "settings.\n`scripts/write_leaderboard.py` rewrites this page.",
+    "`celo2` has its authors' trained weights, as [PyLO](https://github.com/Belilovsky-Lab/pylo) "
+    "distributes them\n(branch `celo2`, commit faf6fcb), transposed to the published Flax layout "
+    "and [imported](learned.md#published-weights).\nIts rate, decay and AdamW's rate on vectors "
+    "are tuned, on the same budget as the baselines.",
+    section("Real tasks, for final figures", ["real_test"], real(test)),
+    section("Real tasks, for choosing designs", ["real_valid"], real(valid)),
+    "Of NorMuon, KL-Shampoo and SPlus, the one with the lowest loss here goes on to `real_test`.",
+    section("Is the budget enough?", ["double_budget"], [by_budget(valid, read("double_budget"))]),
+    "Where a model overfits, 16 trials can leave more. On `movielens_factors`, Muon does better in "
+    "half\nthe steps than at its own budget, and on `ames_mlp` every other optimizer beats it.",
+    "## Small tasks, by training loss",
+    "Below, baselines have only their rate tuned, which flatters `pretrained` (version 1). Version "
+    "0.1.0\nmeasured these. It sampled its evaluation batches, so a new run's validation losses "
+    "will differ.\nIt also averaged schedule-free AdamW wrongly during its warm-up.",
     section(
         "Held-out tasks",
         ["held_out", "celo"],
@@ -97,4 +145,7 @@ page = [
     "test\nof generalisation. The others run at their default betas, with only the rate tuned.",
 ]
 (ROOT / "docs/leaderboard.md").write_text("\n\n".join(page) + "\n")
-(ROOT / "docs/held_out.svg").write_text(Plots(held_out).ranking(held_out.record.references[0]))
+readme = ROOT / "README.md"
+text, table = readme.read_text(), markdown(headline(test))
+before, after = text.index("**Against fully tuned"), text.index("\n\nA loss below 1")
+readme.write_text(text[:before] + table + text[after:])
