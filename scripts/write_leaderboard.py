@@ -124,8 +124,9 @@ page = [
     section("Real tasks, for choosing designs", ["real_valid"], real(valid)),
     "Of NorMuon, KL-Shampoo and SPlus, the one with the lowest loss here goes on to `real_test`.",
     section("Is the budget enough?", ["double_budget"], [by_budget(valid, read("double_budget"))]),
-    "Where a model overfits, 16 trials can leave more. On `movielens_factors`, Muon does better in "
-    "half\nthe steps than at its own budget, and on `ames_mlp` every other optimizer beats it.",
+    "Where a model overfits, 16 trials on one seed can leave more. Retuned for half or twice the "
+    "steps,\nMuon does 1% to 2% better on `movielens_factors`, and 8% to 9% better on `ames_mlp`. "
+    "The latter\nflatters every other optimizer's mean on `real_test` by about 1%.",
     "## Small tasks, by training loss",
     "Below, baselines have only their rate tuned, which flatters `pretrained` (version 1). Version "
     "0.1.0\nmeasured these. It sampled its evaluation batches, so a new run's validation losses "

@@ -203,6 +203,12 @@ def test_other_widths(tmp_path):
 def test_committed_results_belong_to_their_files(path):
     results = benchmark.Results.read(path.with_suffix(""))
     given = benchmark.Settings.read(path).model_dump(exclude_unset=True)
+    # Results may be merged from runs of one task each.
+    names = [family.name for spec in given.pop("tasks") for family in tasks.from_spec(spec)]
+    assert [task.name for task in results.tasks()] == names
+    named = {*given.pop("optimizers"), *results.settings.references}
+    assert named == {*results.settings.optimizers, *results.settings.references}
+    given.pop("reuse", None)
     assert given.items() <= results.settings.model_dump().items() and not results.failures
 
 

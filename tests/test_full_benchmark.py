@@ -164,7 +164,8 @@ def test_the_ladder_retunes_only_the_rate(results):
 def test_the_ladder_stops_where_more_steps_do_not_help(tmp_path, trained):
     overfits = "sgd:learning_rate=0.2"
     results = run(tmp_path, optimizers=MINE, references=overfits, trials=3)
-    assert max(o.steps for o in results.cell(overfits, "shifted").other_budgets) == 2 * STEPS
+    budgets = [o.steps for o in results.cell(overfits, "shifted").other_budgets]
+    assert max(budgets) == 2 * STEPS and round(STEPS / 2) in budgets
     standing, table = results.standing("mine"), tables.rankings(results)[0]
     assert standing.saturated == ("shifted",) and np.isnan(standing.speedup)
     assert "in steps" not in table.header and "means nothing" in table.note

@@ -56,7 +56,7 @@ class Measurement:
 
         `scores` has a row of seeds for each optimizer. Every seed is spanned, and not just the
         mean, or the ends of the ladder would clip the bootstrap's intervals. Where more steps
-        may not help, it always doubles once to find out, and doubles only while they do.
+        may not help, it always doubles and halves once, and goes on doubling only while they do.
         """
         settings, budget = self._settings, self._workload.steps
         finite = scores.reshape(-1, settings.seeds)
@@ -69,7 +69,7 @@ class Measurement:
             report((done + share * steps / budget) / whole)
 
         for direction in (1, -1):
-            outcome, is_careful = self._main, may_saturate(settings) and direction == 1
+            outcome, is_careful = self._main, may_saturate(settings)
             for power in powers:
                 reached = outcome.scores(settings)
                 steps = round(budget * 2.0 ** (direction * power))
@@ -81,7 +81,8 @@ class Measurement:
                 outcome = self._outcome(steps, outcome, report_rung)
                 done += steps / budget
                 self.cell.other_budgets.append(outcome)
-                if is_careful and outcome.scores(settings).mean() >= reached.mean():
+                has_stalled = outcome.scores(settings).mean() >= reached.mean()
+                if is_careful and direction == 1 and has_stalled:
                     break
 
     def misdeclare(self, report: OnProgress) -> None:

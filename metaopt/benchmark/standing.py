@@ -86,12 +86,13 @@ def _scores(outcome: Outcome | None, settings: Settings) -> np.ndarray:
 def is_saturated(reference: Cell, settings: Settings) -> bool:
     if not (may_saturate(settings) and (main := reference.outcome)):
         return False
-    own, others = main.scores(settings), reference.other_budgets
-    shorter = [o.scores(settings) for o in others if o.steps < main.steps]
-    longer = [o.scores(settings) for o in others if o.steps > main.steps]
-    # Or an optimizer that beats the reference could get a speed-up below 1.
-    fewer_are_better = any(scores.mean() < own.mean() for scores in shorter)
-    return fewer_are_better or (bool(longer) and not any(scoring.improves(own, s) for s in longer))
+    # Only these two budgets count, since the others run or not by who else is in the benchmark.
+    by_steps = {other.steps: other.scores(settings) for other in reference.other_budgets}
+    half, double = (by_steps.get(round(main.steps * factor)) for factor in (0.5, 2))
+    own = main.scores(settings)
+    if half is not None and half.mean() < own.mean():
+        return True  # or an optimizer that beats the reference could get a speed-up below 1
+    return double is not None and not scoring.improves(own, double)
 
 
 def gaps(pairs: Sequence[Pair], settings: Settings) -> tuple[Gap, dict[str, Gap]]:
