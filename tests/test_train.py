@@ -1,9 +1,11 @@
 """The outer loop, in this process."""
 
+import contextlib
 import dataclasses
 import errno
 import os
 import shutil
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,9 @@ from helpers import DATA, PLAIN, ROOT, assert_close, scalars, stored_theta
 
 import metaopt
 from metaopt import MetaoptError
+from metaopt._run.mesh import Mesh
 from metaopt._util import files, trees
-from metaopt.outer_train import checkpoints
+from metaopt.outer_train import checkpoints, compiling, problem, program
 
 RECIPE = PLAIN | {
     "optimizer": "learnable_sgdm",
@@ -109,6 +112,34 @@ def test_another_recipe_is_refused_and_nothing_is_overwritten(change, message, c
     with pytest.raises(MetaoptError, match=message):
         train(copy, **change)
     assert contents(copy) == before
+
+
+def test_no_cpu_device_enters_the_all_reduce_while_another_is_still_training(monkeypatch):
+    """XLA would abort the process after 40 s."""
+    built = problem.build(
+        None, RECIPE | {"estimator": "full_es", "min_horizon": 10**5, "max_horizon": 10**5}
+    )
+    compile_part, ready = compiling.in_background, []
+
+    @contextlib.contextmanager
+    def watching(check):
+        with compile_part(check) as compile_soon:
+
+            def watched(traced, options):
+                compiled = compile_soon(traced, options)
+
+                def call(*arguments):
+                    ready.append(all(jnp.asarray(x).is_ready() for x in jax.tree.leaves(arguments)))
+                    return compiled.result()(*arguments)
+
+                return types.SimpleNamespace(result=lambda: call)
+
+            yield watched
+
+    monkeypatch.setattr(compiling, "in_background", watching)
+    outer = program.Program(built, Mesh(devices=jax.devices()[:2]))
+    outer.dispatch(outer.start(None), 0, 1)
+    assert ready[-1]
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

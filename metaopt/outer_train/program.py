@@ -127,7 +127,11 @@ class Program:
         def outer_step(state: State, data: list[Tree]) -> tuple[State, Metrics]:
             parts = zip(advances, data, state.particles, strict=True)
             advanced = [advance.result()(state.shared, *given) for advance, *given in parts]
-            shared, metrics = update.result()(state.shared, [rows for _, rows in advanced])
+            sums = [rows for _, rows in advanced]
+            if mesh.size > 1:
+                # XLA aborts the process if one CPU device waits 40 s for another in an all-reduce.
+                jax.block_until_ready(sums)
+            shared, metrics = update.result()(state.shared, sums)
             return State(shared, [particles for particles, _ in advanced]), metrics
 
         return outer_step
