@@ -106,6 +106,14 @@ def test_noise_is_warned_of_once():
     assert len(warned) == 1
 
 
+def test_noise_after_a_clear_signal_is_convergence():
+    signal, samples = noise.SignalToNoise(), np.random.default_rng(0).normal(size=(900, 2, 1000))
+    samples[:30, 0] += 1
+    for sample in samples:
+        signal.add(*sample)
+    assert signal.ratio < 0.1 and not signal.is_only_noise
+
+
 def test_a_gain_has_students_interval_and_charges_for_divergence():
     gain = Gain.of(np.array([[1.0, 2, 3]]), np.zeros((1, 3)))
     assert_close((gain.low, gain.mean, gain.high), (-0.48414, 2, 4.48414), 1e-4)

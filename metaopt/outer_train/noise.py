@@ -13,7 +13,8 @@ _SKETCH_SIZE = 1024
 _GRADIENT_DECAY = 0.95  # an outer optimizer's momentum and small steps average about as long
 _POWER_DECAY = 0.99
 _STEPS_TO_JUDGE = 100
-_ONLY_NOISE = 0.1
+_ONLY_NOISE, _CLEAR_SIGNAL = 0.1, 3.0
+_STEPS_TO_TRUST = 20
 
 
 def cancelling_weights(indices: jax.Array, count: int) -> jax.Array:
@@ -35,12 +36,14 @@ class SignalToNoise:
 
     def __init__(self) -> None:
         self._averages, self._powers, self._steps = np.zeros((2, 1)), np.zeros(2), 0
+        self._had_signal = False
 
     def add(self, gradient: jax.Array, noise: jax.Array) -> None:
         if np.isfinite(sample := np.array([gradient, noise], np.float64)).all():
             self._averages = _GRADIENT_DECAY * self._averages + sample
             self._powers = _POWER_DECAY * self._powers + (self._averages**2).sum(1)
             self._steps += 1
+            self._had_signal |= self._steps >= _STEPS_TO_TRUST and (self.ratio or 0) > _CLEAR_SIGNAL
 
     @property
     def ratio(self) -> float | None:
@@ -50,6 +53,6 @@ class SignalToNoise:
 
     @property
     def is_only_noise(self) -> bool:
-        return (
-            self._steps >= _STEPS_TO_JUDGE and self.ratio is not None and self.ratio < _ONLY_NOISE
-        )
+        """Not after a clear signal, when noise only means that theta has converged."""
+        can_judge = self._steps >= _STEPS_TO_JUDGE and not self._had_signal
+        return can_judge and self.ratio is not None and self.ratio < _ONLY_NOISE
