@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util import sharding, trees
+from metaopt._util import facts, sharding, trees
 from metaopt._util.errors import MetaoptError, check_positive
 from metaopt._util.trees import Tree
 from metaopt.layout import Layout, whole_model
@@ -127,6 +127,7 @@ class Optimizer(abc.ABC):
     """Above 1, the rule is also given `grad_fn`, and the benchmark charges for the calls."""
     layout: Layout | None = None
     """What `as_optax` or `init` was given, for `rule` to pass to `layout.read`."""
+    _facts: facts.Default | None = None
 
     @abc.abstractmethod
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
@@ -149,6 +150,11 @@ class Optimizer(abc.ABC):
         object.__setattr__(twin, "layout", layout)  # a subclass may be frozen
         return twin
 
+    def _with_facts(self, default: facts.Default) -> "Optimizer":
+        twin = copy.copy(self)
+        object.__setattr__(twin, "_facts", default)
+        return twin
+
     def as_optax(
         self, num_steps: Scalar | None = None, layout: Layout | None = None
     ) -> optax.GradientTransformationExtraArgs:
@@ -168,7 +174,8 @@ class Optimizer(abc.ABC):
             rule = optax.with_extra_args_support(self._with_layout(layout).rule(num_steps))
 
         def first_state(params: Tree) -> optax.OptState:
-            state = trees.unshared(rule.init(params), params)
+            with facts.by_default(self._facts, num_steps):
+                state = trees.unshared(rule.init(params), params)
             return trees.cast_like(state, state)
 
         def init(params: Tree) -> optax.OptState:

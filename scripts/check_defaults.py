@@ -1,6 +1,6 @@
 """Checks that meta-training works with its defaults, on tasks such as users bring.
 
-For each task it specialises the shipped optimizer, and meta-trains `learnable_adam`, with no other
+For each task it specialises `pretrained@1`, and meta-trains `learnable_adam`, with no other
 key. It prints their test losses on fresh seeds, and `learnable_adam`'s speed-up over tuned Adam:
 with a constant rate, as `learnable_adam` has, and with a benchmark's usual schedule. The same
 command continues. All of it takes over an hour on 2 cores.
@@ -135,7 +135,7 @@ def over_tuned_adam(result: TrainResult, task: tasks.TaskFamily) -> str:
 def main(
     out: Path = Path("runs/check_defaults"),
     only: tuple[str, ...] = (),
-    start: str | None = "pretrained",
+    start: str | None = "pretrained@1",
     optimizer: str | None = "learnable_adam",
 ) -> None:
     """Prints a line for each task and run.

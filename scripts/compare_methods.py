@@ -72,7 +72,7 @@ def main(
     """Prints a row for each method.
 
     Args:
-        optimizer: An architecture, or `pretrained`.
+        optimizer: An architecture, or a version of `pretrained`.
         task: The tasks' SPEC.
         teacher: The optimizer that two of the methods imitate.
         inner_steps: Each method's budget, for each task.
@@ -80,7 +80,7 @@ def main(
         seed: Of meta-training.
     """
     metaopt.devices.configure()
-    recipe: Keys = {"init_from" if optimizer == "pretrained" else "optimizer": optimizer}
+    recipe: Keys = {"init_from" if optimizer.startswith("pretrained") else "optimizer": optimizer}
     recipe |= {"tasks": task, "min_horizon": HORIZON, "max_horizon": HORIZON}
     recipe |= {"pairs": PAIRS, "seed": seed}
     built = problem.build(None, recipe)

@@ -163,7 +163,7 @@ def faults(case: Case, figures: dict[str, float]) -> list[str]:
     if is_learned and figures["scratch"] > MOST_SCRATCH_PER_PARAMETER * trees.size(transformer()):
         found.append(f"its scratch is above {MOST_SCRATCH_PER_PARAMETER} bytes a parameter")
     # eigen decides at each step whether to refresh its eigenbases.
-    refreshes = case.optimizer == "eigen" or case.name == "pretrained"
+    refreshes = case.optimizer == "eigen"
     has_inner_loop = case.section in ("outer_step", "sweep")
     if has_inner_loop and not refreshes and figures.get("host_waits", 0) > 1:
         found.append(f"it waits for the host {figures['host_waits']:.0f} times")

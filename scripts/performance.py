@@ -17,7 +17,9 @@ SECTIONS = {
     "pes": ["pes mlp 32", "pes adafac_mlp 32", "pes adafac_mlp 4"],
     "sweep": ["sweep"],
     "update": ["update mlp 32", "update adafac_mlp 32", "update adafac_mlp 4", "update velo 4"],
-    "shipped": ["update pretrained", "update muon", "update adam"],
+    "shipped": [
+        f"step_ratio {x}" for x in ("matrices muon", "transformer muon", "embedding adamw")
+    ],
     "overhead": ["overhead adam", "overhead adamw", "overhead lamb"],
     "compile": ["compile_time adafac_mlp 4", "compile_transformer"],
     "scaling": ["scaling"],

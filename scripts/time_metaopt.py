@@ -145,7 +145,33 @@ def update(name: str, hidden: str = "-", matrices: str = "4") -> Figures:
     }
     if name in _ENTRYWISE_INPUTS:
         return figures | {"flop": size * _mlp_flop(name, hidden)}
-    return figures | {"flop": size * 2 * 1024 * {"pretrained": 12, "muon": 15}.get(name, 0)}
+    return figures | {"flop": size * 2 * 1024 * {"pretrained": 11, "muon": 15}.get(name, 0)}
+
+
+def step_ratio(tree: str, baseline: str) -> Figures:
+    """The shipped optimizer's step over a baseline's, in alternating rounds, and its state."""
+    shapes = {
+        "matrices": [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 4,
+        "transformer": transformer(width=128, tokens=1000),
+        "embedding": {"embedding": jax.ShapeDtypeStruct((50_000, 64), jnp.float32)},
+    }[tree]
+    rng = np.random.default_rng(0)
+    grads = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape), x.dtype), shapes)
+    layout = metaopt.Layout()  # which finds the embeddings
+    optimizers = [_optimizer(name, "-")._with_layout(layout) for name in ("pretrained", baseline)]
+    steps = [_compile(one, grads) for one in optimizers]
+    states = [jax.tree.map(jnp.array, one.init(grads, num_steps=100)) for one in optimizers]
+    seconds = np.zeros((9, 2))
+    for index, side in np.ndindex(seconds.shape):
+        began = time.perf_counter()
+        states[side] = jax.block_until_ready(steps[side](states[side], grads))
+        seconds[index, side] = time.perf_counter() - began
+    ours, theirs = seconds[2:].T
+    return {
+        "update_ms": 1e3 * float(np.median(ours)),
+        f"over_{baseline}": float(np.median(ours / theirs)),
+        "state_floats_per_parameter": trees.nbytes(states[0]) / trees.nbytes(grads) - 1,
+    }
 
 
 def compile_time(name: str, hidden: str) -> Figures:
@@ -229,6 +255,7 @@ MODES: dict[str, Callable[..., Figures]] = {
     "pes": pes,
     "scaling": scaling,
     "update": update,
+    "step_ratio": step_ratio,
     "compile_time": compile_time,
     "compile_transformer": compile_transformer,
     "sweep": sweep,

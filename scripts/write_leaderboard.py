@@ -90,7 +90,10 @@ def by_size(results: Results, optimizer: str) -> tables.Table:
 
 
 def read(name: str) -> Results:
-    return Results.read(ROOT / "baselines" / name)
+    results = Results.read(ROOT / "baselines" / name)
+    for cell in results.record.cells:
+        cell.reused_from = None  # the page says so once
+    return results
 
 
 def section(title: str, names: list[str], content: list[tables.Table]) -> str:
@@ -120,6 +123,8 @@ page = [
     "distributes them\n(branch `celo2`, commit faf6fcb), transposed to the published Flax layout "
     "and [imported](learned.md#published-weights).\nIts rate, decay and AdamW's rate on vectors "
     "are tuned, on the same budget as the baselines.",
+    "On the real tasks, every step is timed on the processor that is named. The losses of all but "
+    "`pretrained@2`\nwere [reused](benchmarking.md) from runs on an AMD EPYC.",
     section("Real tasks, for final figures", ["real_test"], real(test)),
     section("Real tasks, for choosing designs", ["real_valid"], real(valid)),
     "Of NorMuon, KL-Shampoo and SPlus, the one with the lowest loss here goes on to `real_test`.",
@@ -128,9 +133,10 @@ page = [
     "steps,\nMuon does 1% to 2% better on `movielens_factors`, and 8% to 9% better on `ames_mlp`. "
     "The latter\nflatters every other optimizer's mean on `real_test` by about 1%.",
     "## Small tasks, by training loss",
-    "Below, baselines have only their rate tuned, which flatters `pretrained` (version 1). Version "
-    "0.1.0\nmeasured these. It sampled its evaluation batches, so a new run's validation losses "
-    "will differ.\nIt also averaged schedule-free AdamW wrongly during its warm-up.",
+    "Below, **`pretrained` is version 1**, which the commands now need as `pretrained@1`. "
+    "Baselines have only\ntheir rate tuned, which flatters it. metaopt 0.1.0 measured these. It "
+    "sampled its evaluation batches, so a\nnew run's validation losses will differ. It also "
+    "averaged schedule-free AdamW wrongly during its warm-up.",
     section(
         "Held-out tasks",
         ["held_out", "celo"],

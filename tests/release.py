@@ -34,6 +34,7 @@ MODELS = {
 OPTIONS = {"velo": {"lstm_size": 8, "mlps": 4}, "celo": {"lstm_size": 8}}
 OTHERS = ("mlp", "adafac_mlp", "rnn_mlp", "nn_adam", "velo", "celo", "celo2")
 OTHERS += ("muon", "soap", "shampoo")
+VERSION_1 = metaopt.learned.weights.PRETRAINED.with_name("pretrained.safetensors")
 CASES = [("pretrained", model) for model in MODELS] + [(name, "mixed") for name in OTHERS]
 MIXED = {"b": (4,), "c": (4,), "kernel": (2, 1, 3, 5), "u": (5, 4), "v": (5, 4)}
 
@@ -87,7 +88,7 @@ def flags(help_text):
 def path_of(name, model):
     """The parameters' distance from their start, after each step, until past the run's end."""
     if name == "pretrained":
-        optimizer = metaopt.pretrained(weight_decay=0.5 if model == "convolution" else 0.0)
+        optimizer = metaopt.load(VERSION_1, weight_decay=0.5 if model == "convolution" else 0.0)
     elif name in metaopt.learned.names():
         architecture = metaopt.learned.get(name, **OPTIONS.get(name, {}))
         optimizer = architecture.opt_fn(random_theta(architecture))

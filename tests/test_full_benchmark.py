@@ -112,6 +112,21 @@ def test_the_winner_and_its_snippet_reproduce_the_score(results):
         assert valid_loss(tx) == pytest.approx(cell.outcome.finals("valid/loss")[0], rel=1e-5)
 
 
+def test_the_winner_knows_what_the_task_told_it(tmp_path):
+    class Stating(Shifted):
+        def facts(self, num_steps):
+            return tasks.Facts(epochs=4.0 * num_steps, fine_tuning=1.0)
+
+    run(tmp_path, tasks=Stating(), optimizers="pretrained", references="sgd", max_budget=1)
+    results = benchmark.Results.read(tmp_path)
+    losses = results.cell("pretrained", "shifted").outcome.finals("valid/loss")
+    measured = pytest.approx(losses[0], rel=1e-4)
+    assert valid_loss(results.optimizer("pretrained").as_optax(STEPS)) == measured
+    assert valid_loss(metaopt.pretrained().as_optax(STEPS)) != measured
+    longer = results.optimizer("pretrained").as_optax(2 * STEPS).init(np.zeros(2, "float32"))
+    assert longer.rule.memory.epochs == 8 * STEPS
+
+
 def test_an_object_or_other_weights_must_be_given_again(results, folder):
     with pytest.raises(MetaoptError, match="given as an object"):
         results.optimizer("mine")

@@ -57,7 +57,7 @@ def test_bfloat16_steps_too_small_to_see_in_the_weights_are_kept(celo):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", ["adafac_mlp", "eigen"])
+@pytest.mark.parametrize("name", ["adafac_mlp", "eigen", "whitened"])
 def test_parameters_sharded_over_a_mesh(name, axis_type):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
     sharded = jax.device_put((PARAMS, GRAD), NamedSharding(mesh, PartitionSpec("x", "y")))

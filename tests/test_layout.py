@@ -26,7 +26,7 @@ KEY = jax.random.key(0)
 # The optimizers whose steps depend on what a tensor is, and not on how it is stored.
 READ_THE_LAYOUT = ["muon", "soap", "shampoo", "adamw", "decay_weights"]
 READ_THE_LAYOUT += ["normuon", "kl_shampoo", "splus"]
-READ_THE_LAYOUT += ["pretrained", "whitened", "mulo", "celo2"]
+READ_THE_LAYOUT += ["pretrained@1", "pretrained@2", "mulo", "celo2"]
 
 
 def reading(layout, params):
@@ -280,8 +280,8 @@ def test_the_way_a_model_is_stored_changes_no_step(
         optimizer = baselines.WeightDecay(baselines.SGD(0.01), 0.1)
     elif name in baselines.names():
         optimizer = baselines.get(name, learning_rate=0.01, weight_decay=1.0)
-    elif name == "pretrained":
-        optimizer = pretrained(weight_decay=1.0)
+    elif name.startswith("pretrained"):
+        optimizer = pretrained(weight_decay=1.0, version=int(name[-1]))
     else:
         options = (
             {"width_aware": True, "step_mult": 0.1} if name == "mulo" else {"weight_decay": 1.0}

@@ -82,7 +82,7 @@ def test_a_refresh_changes_the_basis_and_not_the_momentum():
     ],
 )
 def test_which_sides_eigen_rotates(shape, rotated):
-    transformation = metaopt.pretrained().as_optax(num_steps=10)
+    transformation = metaopt.pretrained(version=1).as_optax(num_steps=10)
     state = jax.eval_shape(transformation.init, jax.ShapeDtypeStruct(shape, "float32"))
     is_side = lambda node: isinstance(node, Side)  # noqa: E731
     sides = filter(is_side, jax.tree.leaves(state, is_side))
@@ -114,11 +114,12 @@ def test_eigen_ignores_the_gradients_scale_and_the_padding_of_vectors():
     assert_close({key: padded[key] for key in shapes}, plain, 1e-2, 1e-4)
 
 
-def test_eigen_rests_without_a_gradient_and_keeps_a_nan_to_its_tensor():
+@pytest.mark.parametrize("version", [1, 2])
+def test_pretrained_rests_without_a_gradient_and_keeps_a_nan_to_its_tensor(version):
     shapes = dict.fromkeys(["stops", "frozen", "nan", "sound"], (3, 3))
     params, grads = random_tree(shapes), random_tree(shapes, 1, steps=(30,))
     grads["stops"][10:], grads["frozen"][:], grads["nan"][5] = 0, 0, np.nan
-    path = trajectory(metaopt.pretrained(), params, grads)
+    path = trajectory(metaopt.pretrained(version=version), params, grads)
     assert (path["frozen"] == params["frozen"]).all()
     assert (path["stops"][9:] == path["stops"][9]).all() and (
         path["stops"][9] != params["stops"]
@@ -126,9 +127,11 @@ def test_eigen_rests_without_a_gradient_and_keeps_a_nan_to_its_tensor():
     assert np.isfinite(path["sound"]).all() and (path["sound"][-1] != path["sound"][-2]).all()
 
 
-def test_pretrained_options():
+@pytest.mark.parametrize("version", [1, 2])
+def test_pretrained_options(version):
     ones, zeros = np.ones((2, 2), "float32"), np.zeros((100, 2, 2), "float32")
-    decayed = trajectory(metaopt.pretrained(weight_decay=1.0, step_size=0.0), ones, zeros)[-1]
+    optimizer = metaopt.pretrained(weight_decay=1.0, step_size=0.0, version=version)
+    decayed = trajectory(optimizer, ones, zeros)[-1]
     assert_close(decayed, ones / np.e, rtol=0.03)
 
 
@@ -205,9 +208,9 @@ def test_entries_without_a_gradient_rest_but_for_the_decay_that_was_asked_for():
     params, grads = random_tree({"w": (6, 5)})["w"], random_tree({"w": (6, 5)}, 1, (20,))["w"]
     idle = np.tri(6, 5, -2, dtype=bool) | (np.arange(5) == 4)
     grads[:, idle] = 0
-    end = trajectory(metaopt.pretrained(), params, grads, 20)[-1]
+    end = trajectory(metaopt.pretrained(version=1), params, grads, 20)[-1]
     assert ((end == params) == idle).all()
-    end = trajectory(metaopt.pretrained(weight_decay=1.0), params, grads, 20)[-1]
+    end = trajectory(metaopt.pretrained(weight_decay=1.0, version=1), params, grads, 20)[-1]
     assert_close(end[idle], params[idle] * np.prod(1 - 2 * (1 - np.arange(20) / 20) / 20))
 
 
@@ -268,11 +271,14 @@ def test_an_added_feature_with_no_weight_changes_nothing():
     assert not np.allclose(used["w"], unused["w"], atol=1e-7)
 
 
-def test_the_shipped_optimizer_imports_only_what_it_needs():
-    code = "import sys, metaopt; metaopt.pretrained(); print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("version", "rule", "unused"), [(1, "eigen", ("haiku", "msgpack")), (2, "whitened", ())]
+)
+def test_the_shipped_optimizer_imports_only_what_it_needs(version, rule, unused):
+    code = f"import sys, metaopt; metaopt.pretrained(version={version}); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    unwanted = {"haiku", "msgpack", "pydantic", "orbax", "metaopt.baselines", "metaopt.tasks"}
-    assert "metaopt.learned.eigen.rule" in loaded and not loaded & unwanted
+    unwanted = {*unused, "pydantic", "orbax", "metaopt.baselines", "metaopt.tasks"}
+    assert f"metaopt.learned.{rule}.rule" in loaded and not loaded & unwanted
 
 
 @pytest.mark.slow

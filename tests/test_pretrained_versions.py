@@ -3,15 +3,22 @@ import hashlib
 import chex
 import jax
 import pytest
+from helpers import DATA, PLAIN, ROOT
 
 import metaopt
 from metaopt import learned
 from metaopt._config import resolve, specs
-from metaopt.learned import weights
+from metaopt.benchmark import Results, merging
+from metaopt.learned import versions, weights
+from metaopt.learned.eigen.rule import Eigen
+from metaopt.outer_train import problem
+
+TINY = PLAIN | {"tasks": f"{DATA}/bowl.py:task", "pairs": 1, "window": 2, "progress": False}
 
 
-def test_version_1_is_the_released_file():
-    assert hashlib.sha256(weights.VERSIONS[1].read_bytes()).hexdigest()[:16] == "a6abda90fb082fd6"
+@pytest.mark.parametrize(("version", "digest"), [(1, "a6abda90fb082fd6"), (2, "2469067d3ccb773e")])
+def test_a_versions_weights_never_change(version, digest):
+    assert hashlib.sha256(versions.FILES[version].read_bytes()).hexdigest()[:16] == digest
 
 
 @pytest.mark.parametrize(
@@ -24,7 +31,7 @@ def test_version_1_is_the_released_file():
     ],
 )
 def test_a_version_can_be_named_wherever_weights_are(build):
-    found, expected = build(), learned.read(weights.VERSIONS[1], step_size=0.5)
+    found, expected = build(), learned.read(versions.FILES[1], step_size=0.5)
     assert found.architecture == expected.architecture
     chex.assert_trees_all_equal(found.theta, expected.theta)
 
@@ -50,3 +57,106 @@ def test_load_opens_a_run_that_has_the_name_and_a_spec_refuses_it(tmp_path, monk
     assert learned.read("pretrained@1").architecture == own
     with pytest.raises(metaopt.MetaoptError, match="both an optimizer's name and a run's folder"):
         resolve.optimizer("pretrained@1")
+
+
+def test_the_bare_name_is_version_2():
+    newest = learned.read("pretrained@2")
+    for found in learned.read("pretrained"), learned.read(learned.PRETRAINED):
+        assert found.architecture == learned.get("whitened")
+        chex.assert_trees_all_equal(found.theta, newest.theta)
+    told = metaopt.pretrained(0.5, 2.0, epochs=3, fine_tuning=False)
+    options = {"weight_decay": 0.5, "step_size": 2.0, "epochs": 3, "fine_tuning": False}
+    assert told.name == metaopt.load("pretrained@2", **options).name != metaopt.pretrained().name
+
+
+def test_version_1_refuses_the_facts_that_it_would_ignore():
+    with pytest.raises(metaopt.MetaoptError, match=r"Version 1 .* cannot use epochs"):
+        metaopt.pretrained(epochs=3, version=1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: learned.read(learned.PRETRAINED, refresh_every=10),
+        lambda: learned.read(learned.PRETRAINED, Eigen),
+        lambda: learned.read("pretrained", Eigen()),
+        lambda: resolve.optimizer("pretrained:max_side=1024"),
+    ],
+)
+def test_what_only_version_1_has_still_gets_version_1(build):
+    chex.assert_trees_all_equal(build().theta, learned.read("pretrained@1").theta)
+
+
+@pytest.mark.parametrize("spec", ["pretrained@2:max_side=8", "pretrained:epoch=3"])
+def test_an_option_that_fits_no_version_that_may_be_meant_is_refused(spec):
+    with pytest.raises(metaopt.MetaoptError, match="whitened"):
+        resolve.optimizer(spec)
+
+
+@pytest.mark.parametrize(
+    ("said", "stored"),
+    [
+        ({}, "pretrained@2"),
+        ({"init_from": learned.PRETRAINED}, "pretrained@2"),
+        ({"init_from": "Pretrained:step_size=0.5"}, "pretrained@2:step_size=0.5"),
+        ({"frozen": "constants"}, "pretrained@2"),
+        ({"frozen": "shaping"}, "pretrained@1"),
+        ({"optimizer": "eigen"}, "pretrained@1"),
+    ],
+)
+def test_a_recipe_records_the_version(said, stored):
+    keys = {"tasks": TINY["tasks"], "init_from": "pretrained", "teacher": "pretrained"} | said
+    recipe = problem.build(None, keys).recipe
+    assert (recipe.init_from, recipe.teacher) == (stored, "pretrained@2")
+
+
+@pytest.mark.slow
+def test_a_run_that_named_no_version_goes_on_from_version_1(tmp_path):
+    metaopt.train(out=tmp_path, init_from="pretrained@1", outer_steps=1, **TINY)
+    path = tmp_path / "recipe.toml"
+    current = path.read_text()
+    for steps, (stored, said) in enumerate(
+        [("pretrained", "pretrained"), (versions.FILES[1], learned.PRETRAINED)], 2
+    ):
+        path.write_text(current.replace("pretrained@1", str(stored)))
+        run = metaopt.train(out=tmp_path, init_from=said, outer_steps=steps, **TINY)
+        assert run.finished and learned.read(tmp_path).architecture == Eigen()
+    with pytest.raises(metaopt.MetaoptError, match="'pretrained@1' -> 'pretrained@2'"):
+        metaopt.train(out=tmp_path, init_from="pretrained@2", outer_steps=4, **TINY)
+
+
+def test_the_recipe_of_such_a_run_keeps_version_1_in_another_folder(tmp_path):
+    path = tmp_path / "recipe.toml"
+    path.write_text('init_from = "pretrained"\ntasks = ["quadratic"]')
+    assert problem.build(path, {}).recipe.init_from == "pretrained@2"
+    (tmp_path / weights.FILE_NAME).touch()
+    assert problem.build(path, {}).recipe.init_from == "pretrained@1"
+
+
+def test_a_state_of_version_1_is_refused_with_the_remedy():
+    old, new = (metaopt.pretrained(version=n).as_optax(10) for n in (1, 2))
+    params = jax.numpy.ones(3)
+    with pytest.raises(metaopt.MetaoptError, match=r"pretrained\(version=1\)"):
+        jax.eval_shape(lambda: new.update(params, old.init(params), params))
+
+
+def test_results_merge_unless_one_label_has_two_versions():
+    whole = Results.read(ROOT / "baselines/zoo").record
+
+    def on(tasks):
+        cells = [c.model_copy() for c in whole.cells if c.task in [task.name for task in tasks]]
+        return whole.model_copy(update={"tasks": tasks, "cells": cells})
+
+    stating = [task.model_copy(update={"facts": {"epochs": 3.0}}) for task in whole.tasks]
+    old, new = on(whole.tasks[:2]), on(stating[1:])
+    assert merging.merged("ab", [old, new]).tasks == [whole.tasks[0], *stating[1:]]
+    cell = next(c for c in reversed(new.cells) if c.optimizer == "pretrained")
+    cell.name, cell.weights_digest = metaopt.pretrained().name, "0123"
+    with pytest.raises(metaopt.MetaoptError, match="pretrained is another optimizer there"):
+        merging.merged("ab", [old, new])
+
+
+def test_results_give_back_the_version_that_they_measured():
+    results = Results.read(ROOT / "baselines/zoo")
+    found = results.optimizer("pretrained", results.tasks()[0].name)
+    assert found.name == metaopt.pretrained(version=1).name

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, random_theta, random_tree, trajectory
+from helpers import PLAIN, assert_close, random_theta, random_tree, trajectory
 
-from metaopt import Layout, MetaoptError, baselines, learned, tasks
+from metaopt import Layout, MetaoptError, baselines, learned, load, tasks, train
 from metaopt._run import inner
 from metaopt._util import trees
 from metaopt.learned.whitened import whitening
+from metaopt.outer_train import problem
 
 KEY = jax.random.key(0)
 
@@ -64,8 +65,9 @@ def test_the_scale_of_the_loss_changes_no_step():
     assert_close(*paths, rtol=1e-3, atol=1e-4)
 
 
-def test_it_solves_a_noise_free_problem_of_rank_one():
-    rng, optimizer = np.random.default_rng(0), untrained()
+@pytest.mark.parametrize("build", [untrained, learned.pretrained])
+def test_it_solves_a_noise_free_problem_of_rank_one(build):
+    rng, optimizer = np.random.default_rng(0), build()
     solution = np.float32(rng.normal(size=(32, 1)) * rng.normal(size=32) / 32**0.5)
 
     def step(state, key):
@@ -83,7 +85,28 @@ def test_entries_without_a_gradient_rest_but_for_the_decay_that_was_asked_for():
     grads[:, idle] = 0
     assert ((trajectory(untrained(), params, grads, 20)[-1] == params) == idle).all()
     end = trajectory(untrained(weight_decay=1.0), params, grads, 20)[-1]
-    assert_close(end[idle], params[idle] * np.prod(1 - 2 * (1 - np.arange(20) / 20) / 20))
+    assert_close(end[idle], params[idle] * np.exp(-21 / 20))
+
+
+def test_a_frozen_tensor_changes_no_other_tensors_steps():
+    architecture, shapes = learned.get("whitened"), {"frozen": (9, 9), "w": (3, 3)}
+    optimizer = architecture.opt_fn(random_theta(architecture))
+    params, grads = random_tree(shapes), random_tree(shapes, 1, (5,))
+    grads["frozen"][:] = 0
+    alone = trajectory(optimizer, {"w": params["w"]}, {"w": grads["w"]})
+    assert_close(trajectory(optimizer, params, grads)["w"], alone["w"], 1e-4, 1e-5)
+
+
+def test_steps_after_the_end_of_a_short_run_are_small():
+    params, grads = random_tree({"w": (6, 5)})["w"], random_tree({"w": (6, 5)}, 1, (9,))["w"]
+    path = trajectory(untrained(), params, grads, 1)
+    assert 0 < np.diff(path, axis=0).std() < 0.02 * params.std()
+
+
+def test_an_embedding_of_one_row_leaves_the_vectors_their_own_variances():
+    params = {"a": jnp.ones((1, 4)), "b": jnp.ones(4)}
+    state = jax.eval_shape(untrained().as_optax(10, Layout(embeddings="a")).init, params)
+    assert {x.shape[-1] for x in jax.tree.leaves(state.rule.statistics)} == {4}
 
 
 @pytest.mark.parametrize(
@@ -117,14 +140,18 @@ def test_fine_tuning_is_guessed_from_the_weights_unless_it_is_stated(draw, vecto
         assert memory_of(state).fine_tuning == expected
 
 
-def test_a_task_states_its_facts_through_a_wrapper_and_the_user_overrides_them():
-    task = tasks.from_arrays(
+def forty_rows():
+    return tasks.from_arrays(
         init=lambda key: jnp.zeros(2),
         loss=lambda params, batch, key: jnp.mean((params - batch) ** 2),
         data=np.ones((40, 2), "float32"),
         batch_size=8,
         fine_tuning=True,
     )
+
+
+def test_a_task_states_its_facts_through_a_wrapper_and_the_user_overrides_them():
+    task = forty_rows()
 
     def known(optimizer):
         memory = memory_of(jax.jit(lambda: inner.start(task, optimizer, task.init(KEY), 15))())
@@ -133,6 +160,32 @@ def test_a_task_states_its_facts_through_a_wrapper_and_the_user_overrides_them()
     assert known(baselines.ZeroNans(untrained())) == (3, 1)
     assert known(untrained(epochs=7, fine_tuning=False)) == (7, 0)
     assert memory_of(untrained().init(jnp.zeros(2), num_steps=15)).epochs == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:In meta-training")
+def test_weights_that_never_met_unknown_epochs_ask_for_them(tmp_path):
+    task, params = forty_rows(), jnp.zeros(2)
+    run = train(out=tmp_path, optimizer="whitened", tasks=task, pairs=1, outer_steps=1, **PLAIN)
+    for optimizer in run.optimizer, baselines.ZeroNans(load(tmp_path)):
+        with pytest.warns(UserWarning, match="always told the run's epochs"):
+            jax.eval_shape(optimizer.as_optax(10).init, params)
+    jax.eval_shape(load(tmp_path, epochs=2).as_optax(10).init, params)
+    jax.eval_shape(lambda: inner.start(task, run.optimizer, task.init(KEY), 10))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "task", "expected"),
+    [
+        ("whitened", "plentiful_low_rank:varied=false", True),
+        ("whitened", "plentiful_low_rank", False),  # some members do not tell
+        ("whitened:epochs=3", "plentiful_low_rank:varied=false", False),
+        ("learnable_sgd", "plentiful_low_rank:varied=false", False),
+    ],
+)
+def test_which_runs_always_tell_the_epochs(optimizer, task, expected):
+    built = problem.build(None, {"optimizer": optimizer, "tasks": task})
+    assert problem.always_tells_epochs(built) == expected
 
 
 def test_a_fact_reaches_the_step_only_through_the_network():

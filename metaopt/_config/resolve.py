@@ -16,7 +16,7 @@ from metaopt._util.errors import MetaoptError, construct, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.baselines import from_optax, registry
-from metaopt.learned import weights
+from metaopt.learned import versions, weights
 from metaopt.tasks import from_files
 from metaopt.tasks.checks import check_shapes
 from metaopt.tasks.registry import configure
@@ -174,7 +174,8 @@ def optimizer(
     label = label_of(os.fspath(source))
     options = {key: value for key, value in options.items() if key != "label"} | dict(values or {})
     name, known = target.lower(), [*registry.all_names(), *learned.names(), "pretrained"]
-    if (name in known or weights.shipped(name)) and (Path(target) / weights.FILE_NAME).exists():
+    is_name = name in known or versions.file_named(name)
+    if is_name and (Path(target) / weights.FILE_NAME).exists():
         raise MetaoptError(
             f"{target!r} is both an optimizer's name and a run's folder here. Write ./{target} for "
             "the run, or rename the folder."
@@ -203,7 +204,7 @@ def optimizer(
 
 def is_weights(target: str) -> bool:
     path = files.expand(target)
-    return bool(weights.shipped(target) or path.exists() or path.suffix or path.parts[1:])
+    return bool(versions.file_named(target) or path.exists() or path.suffix or path.parts[1:])
 
 
 def stored_weights(spec: specs.Spec, architecture: Any = None) -> weights.Weights:
@@ -211,7 +212,15 @@ def stored_weights(spec: specs.Spec, architecture: Any = None) -> weights.Weight
     options = dict(spec.options)
     if (target := options.pop("architecture", None)) is not None:
         architecture = user_code.load_object(str(target), "optimizer")
-    return weights.read(weights.shipped(spec.target) or spec.target, architecture, **options)
+    return weights.read_named(spec.target, architecture, options)
+
+
+def pinned(spec: str, version: int) -> str:
+    """With `pretrained@version` for the shipped optimizer's bare name or that version's file."""
+    target, options = specs.parse(spec)
+    if versions.is_open(target) or target == str(versions.FILES[version]):
+        return specs.write(f"pretrained@{version}", options)
+    return spec
 
 
 def estimator(source: str | estimators.Estimator, **defaults: Any) -> estimators.Estimator:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,9 @@ class Facts(NamedTuple):
     fine_tuning: ArrayLike = UNKNOWN
 
 
+Default = Callable[[ArrayLike | None], Facts]
+"""From `num_steps` to the facts that an optimizer takes where no task states any."""
+
 _STATED: contextvars.ContextVar[Callable[[], Facts]] = contextvars.ContextVar(
     "facts", default=Facts
 )
@@ -40,6 +44,31 @@ def stating(facts: Callable[[], Facts]) -> Iterator[None]:
         yield
     finally:
         _STATED.reset(token)
+
+
+def by_default(
+    default: Default | None, num_steps: ArrayLike | None
+) -> contextlib.AbstractContextManager[None]:
+    """Like `stating`, unless a task is stating its own."""
+    if default is None or _STATED.get() is not Facts:
+        return contextlib.nullcontext()
+    return stating(lambda: default(num_steps))
+
+
+def scaled(facts: Facts, steps: int, num_steps: ArrayLike | None) -> Facts:
+    """Those of a run of `steps`, for one of `num_steps`."""
+    return facts._replace(
+        epochs=facts.epochs * ((steps if num_steps is None else num_steps) / steps)
+    )
+
+
+def missed(num_steps: ArrayLike | None) -> Facts:
+    warnings.warn(
+        "In meta-training, these weights were always told the run's epochs, and they may do worse "
+        "without. State them, as in metaopt.load(folder, epochs=3).",
+        stacklevel=1,
+    )
+    return Facts()
 
 
 def stated() -> Facts:

@@ -20,8 +20,10 @@ from metaopt.benchmark import ranges
 from metaopt.benchmark.records import Cell
 from metaopt.benchmark.settings import USUAL_STEPS, Search
 from metaopt.benchmark.tuning import RATE, Point
+from metaopt.learned import versions
 
 _Tuned = dict[str, Scalar]
+_ADVICE = "Pass source=, with what the benchmark was given."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,18 +184,25 @@ def rebuilt(
     cell: Cell, spec: str | None, source: files.PathLike | Optimizer | Candidate | None
 ) -> Optimizer:
     """The optimizer that a cell measured, from `source` or else from its stored SPEC."""
-    assert cell.outcome is not None
-    advice = "Pass source=, with what the benchmark was given."
     if source is None:
         if (source := spec) is None:
-            raise MetaoptError(f"{cell.optimizer} was given as an object. {advice}")
+            raise MetaoptError(f"{cell.optimizer} was given as an object. {_ADVICE}")
         target, options = specs.parse(source)
         if specs.python_file(target) or "architecture" in options:
-            raise MetaoptError(f"Results never import code, and {source} names some. {advice}")
-    candidate = from_source(source)
+            raise MetaoptError(f"Results never import code, and {source} names some. {_ADVICE}")
+    if not isinstance(source, str | os.PathLike):
+        return _as_measured(cell, from_source(source))
+    given = os.fspath(source)  # `pretrained` may have been an older version
+    return versions.newest_that_fits(
+        lambda version: _as_measured(cell, from_source(resolve.pinned(given, version)))
+    )
+
+
+def _as_measured(cell: Cell, candidate: Candidate) -> Optimizer:
+    assert cell.outcome is not None
     optimizer = candidate.build(candidate.theta, cell.outcome.tuned, cell.outcome.steps)
     if optimizer.name != cell.name or cell.weights_digest not in ("", candidate.weights_digest()):
         raise MetaoptError(
-            f"{cell.optimizer} now has other weights or settings than were measured. {advice}"
+            f"{cell.optimizer} now has other weights or settings than were measured. {_ADVICE}"
         )
     return optimizer

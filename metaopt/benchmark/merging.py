@@ -1,7 +1,7 @@
 """Joins the records of benchmarks that were measured alike."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -31,10 +31,11 @@ def merged(paths: Sequence[files.PathLike], records: Sequence[Record]) -> Record
         for task in record.tasks:
             if not _same_task(known_task := tasks.setdefault(task.name, task), task):
                 reasons.append(f"the task {task.name} has other code or data")
-            tasks[task.name] = known_task if known_task.description else task
+            tasks[task.name] = max(known_task, task, key=_recorded)
         for cell in [] if reasons else record.cells:  # other settings give other shapes
             known = cells.setdefault(cell.key, cell)
-            if known.outcome and cell.outcome and not _same_runs(known, cell, first):
+            differs = known.outcome and cell.outcome and not _same_runs(known, cell, first)
+            if differs or _mixes_weights(cell, cells.values()):
                 reasons.append(
                     f"{cell.optimizer} is another optimizer there (set label= in its SPEC)"
                 )
@@ -64,9 +65,22 @@ def merged(paths: Sequence[files.PathLike], records: Sequence[Record]) -> Record
 
 def _same_task(one: TaskRecord, other: TaskRecord) -> bool:
     ignored = {"description"}
-    if not (one.stream_digest and other.stream_digest):  # format 1 has none
-        ignored.add("stream_digest")
+    for key in "stream_digest", "facts":  # format 1 has neither
+        if not (getattr(one, key) and getattr(other, key)):
+            ignored.add(key)
     return one.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
+
+
+def _recorded(task: TaskRecord) -> tuple[bool, bool]:
+    return bool(task.facts), bool(task.description)
+
+
+def _mixes_weights(cell: Cell, known: Iterable[Cell]) -> bool:
+    """Whether its label had others on another task, as `pretrained` may have had."""
+    alike = [one for one in known if one.key[:2] == cell.key[:2] and one.outcome]
+    digests = {one.weights_digest for one in alike} - {""}  # format 1 has none
+    architectures = {one.name.partition("_")[0] for one in alike}
+    return len(digests) > 1 or (bool(digests) and len(architectures) > 1)
 
 
 def _same_runs(one: Cell, other: Cell, record: Record) -> bool:

@@ -125,6 +125,8 @@ class TaskRecord(pydantic.BaseModel):
     """Of the streamed data that `steps` steps read, if `data_digest` does not cover it."""
     layout: dict[str, Any] | None = None
     """The arguments of the `Layout` that optimizers were given."""
+    facts: dict[str, float] = {}
+    """Those of its `Facts` that it states."""
 
 
 class Record(pydantic.BaseModel):

@@ -1,13 +1,14 @@
 """A benchmark's results: reading, merging and ranking them."""
 
 import collections
+import functools
 import json
 from collections.abc import Sequence
 
 import numpy as np
 import pydantic
 
-from metaopt._util import files
+from metaopt._util import facts, files
 from metaopt._util.errors import MetaoptError, unknown
 from metaopt.base import Optimizer
 from metaopt.benchmark import candidates, merging, standing
@@ -93,7 +94,7 @@ class Results:
         member: int = 0,
         source: files.PathLike | Optimizer | Candidate | None = None,
     ) -> Optimizer:
-        """The optimizer as it was tuned for a task, with its schedule and the task's layout.
+        """The optimizer as it was tuned for a task, with its schedule, layout and `Facts`.
 
         Args:
             label: Its name in these results.
@@ -121,7 +122,10 @@ class Results:
             raise MetaoptError(f"{label} has no result on {task}. {reason}")
         given = self._measured.get((label, member)) if source is None else source
         optimizer = candidates.rebuilt(cell, self.record.spec_of(cell), given)
-        layout = tasks[task].layout
+        stated, layout = facts.Facts(**tasks[task].facts), tasks[task].layout
+        optimizer = optimizer._with_facts(
+            functools.partial(facts.scaled, stated, tasks[task].steps)
+        )
         return optimizer._with_layout(None if layout is None else Layout(**layout))
 
     def _check_label(self, label: str) -> None:

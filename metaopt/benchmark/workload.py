@@ -94,6 +94,7 @@ class Workload:
         if self.task.layout is not None:
             given = {k: x for k, x in vars(self.task.layout).items() if x not in (None, ())}
             layout = json.loads(json.dumps(given))  # as it will be read back
+        stated = self.task.facts(self.steps)._asdict()
         return TaskRecord(
             name=name,
             steps=self.steps,
@@ -104,6 +105,7 @@ class Workload:
             description=self.description,
             stream_digest=self.stream_digest.up_to(self.steps),
             layout=layout,
+            facts={name: float(x) for name, x in stated.items() if np.isfinite(x)},
         )
 
     def operations_a_step(self) -> float:

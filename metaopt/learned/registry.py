@@ -6,7 +6,7 @@ from typing import Any
 from metaopt._util.errors import construct, lookup
 from metaopt.base import LearnedOptimizer
 
-# Each is imported when it is asked for, so that the shipped optimizer loads without haiku.
+# Each is imported when it is asked for, so that only those with a network load haiku.
 _CLASSES = {
     "eigen": "metaopt.learned.eigen.rule:Eigen",
     "whitened": "metaopt.learned.whitened.rule:Whitened",

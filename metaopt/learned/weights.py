@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,17 +12,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from metaopt._util import files, trees
+from metaopt._util import facts, files, trees
 from metaopt._util.errors import MetaoptError, construct
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, settings
-from metaopt.learned import registry
+from metaopt.learned import registry, versions
 
 FORMAT_VERSION = 1
 FILE_NAME = "optimizer.safetensors"
-VERSIONS = {1: Path(__file__).with_name("pretrained.safetensors")}
-"""The weight file of each version of the shipped optimizer. A version's steps never change."""
-PRETRAINED = VERSIONS[max(VERSIONS)]
+PRETRAINED = versions.FILES[versions.NEWEST]
 """The weight file of the shipped optimizer's newest version."""
 MOST_BYTES = 1 << 30
 
@@ -97,8 +94,8 @@ def load(path: files.PathLike, architecture: Any = None, **options: Any) -> Opti
     """The optimizer in a weight file, or in a run's folder.
 
     Args:
-        path: The file or the folder. Where there is none of that name, `"pretrained"` and
-            `"pretrained@1"` are the shipped optimizer.
+        path: The file or the folder. Where there is none of that name, `"pretrained"` is the
+            shipped optimizer, and `"pretrained@1"` a version of it.
         architecture: For your own architecture, its class or an instance: a file never causes code
             to be imported.
         **options: Replace the architecture's stored options.
@@ -111,54 +108,71 @@ def load(path: files.PathLike, architecture: Any = None, **options: Any) -> Opti
         >>> tx = metaopt.load("start.safetensors", step_size=0.5).as_optax(num_steps=1000)
     """
     stored = read(path, architecture, **options)
-    return stored.architecture.opt_fn(stored.theta)
+    was_told = stored.provenance.get("always_told_epochs", False)
+    return as_optimizer(stored.architecture, stored.theta, was_told)
+
+
+def as_optimizer(
+    architecture: LearnedOptimizer, theta: Tree, always_told_epochs: bool
+) -> Optimizer:
+    """It warns if it starts without the epochs that it has always had."""
+    optimizer, misses = (
+        architecture.opt_fn(theta),
+        always_told_epochs and reads_epochs(architecture),
+    )
+    return optimizer._with_facts(facts.missed) if misses else optimizer
+
+
+def reads_epochs(architecture: LearnedOptimizer) -> bool:
+    """Whether it has that option, and leaves it to the task."""
+    return getattr(architecture, "epochs", 0) is None
 
 
 def pretrained(
-    weight_decay: float = 0.0, step_size: float = 1.0, *, version: int | None = None
+    weight_decay: float = 0.0,
+    step_size: float = 1.0,
+    *,
+    epochs: float | None = None,
+    fine_tuning: bool | None = None,
+    version: int | None = None,
 ) -> Optimizer:
     """The shipped optimizer. It needs `num_steps`, and no tuning.
 
-    Each matrix's momentum is whitened in the eigenbasis of its gradients, and orthogonalised. The
-    step's length and the rule's settings are learned functions of each tensor's statistics. It was
-    meta-trained on training loss from scratch: it overfits scarce data, and its steps are too large
-    for fine-tuning.
+    Each matrix's momentum is whitened and orthogonalised. A small network sets each tensor's step
+    size, decay, momentum and averaging, from its role and its statistics. It was meta-trained on
+    validation loss, with plentiful data, with scarce data and in fine-tuning.
 
     Args:
-        weight_decay: The decay that each matrix gets over the whole run: at 1, weights without a
-            gradient shrink by a factor of e.
+        weight_decay: Beyond its own decay: at 1, a matrix shrinks by a factor of e over the run.
         step_size: Multiplies its steps.
+        epochs: The passes over the training data in the whole run, if you know them.
+        fine_tuning: Whether the weights are trained already. Default: a guess from the weights.
         version: By default the newest. A version's steps never change, so name one in an experiment
-            that must repeat. Its SPEC is `pretrained@1`.
+            that must repeat, and to go on from a saved optimizer state. Version 1 takes neither
+            `epochs` nor `fine_tuning`. As a SPEC, it is `pretrained@1`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
         >>> import metaopt
-        >>> tx = metaopt.pretrained().as_optax(num_steps=1000)
+        >>> tx = metaopt.pretrained(epochs=3).as_optax(num_steps=1000)
         >>> params = jnp.ones(3)
         >>> updates, state = jax.jit(tx.update)(2 * params, tx.init(params), params)
         >>> bool((updates < 0).all())
         True
 
     References:
-        Vyas et al., SOAP: improving and stabilizing Shampoo using Adam, 2025.
+        Li, Preconditioned stochastic gradient descent, 2018.
 
         Jordan et al., Muon: an optimizer for hidden layers in neural networks, 2024.
     """
-    return load(_file_of(version), weight_decay=weight_decay, step_size=step_size)
-
-
-def shipped(name: str) -> Path | None:
-    """The weight file that `pretrained` or `pretrained@VERSION` names. None for any other name."""
-    match = re.fullmatch(r"pretrained(?:@(\w*|[\d.]+))?", name.lower())
-    return _file_of(match[1]) if match else None
-
-
-def _file_of(version: int | str | None) -> Path:
-    by_name = {str(number): path for number, path in VERSIONS.items()}
-    if version is not None and str(version) not in by_name:
-        raise MetaoptError(f"pretrained has no version {version!r}; it has {', '.join(by_name)}.")
-    return by_name.get(str(version), PRETRAINED)
+    version = versions.NEWEST if version is None else versions.checked(version)
+    given = {"epochs": epochs, "fine_tuning": fine_tuning}
+    stated = {name: value for name, value in given.items() if value is not None}
+    if stated and version == 1:
+        raise MetaoptError(f"Version 1 of pretrained cannot use {' or '.join(stated)}.")
+    options = {"weight_decay": weight_decay, "step_size": step_size} | stated
+    stored = read_file(versions.FILES[version], None, options)
+    return stored.architecture.opt_fn(stored.theta)
 
 
 def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weights:
@@ -174,9 +188,21 @@ def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weig
         >>> learned.read(learned.PRETRAINED).provenance["recipe"]["estimator"]
         'full_es'
     """
-    if isinstance(path, str) and not os.path.exists(path):
-        path = shipped(path) or path
-    path = files.expand(path)
+    if str(path) == str(PRETRAINED) or (isinstance(path, str) and not os.path.exists(path)):
+        return read_named(str(path), architecture, options)
+    return read_file(files.expand(path), architecture, options)
+
+
+def read_named(name: str, architecture: Any, options: dict[str, Any]) -> Weights:
+    """The shipped optimizer's names come before a file or a folder of that name."""
+    if versions.is_open(name):
+        return versions.newest_that_fits(
+            lambda version: read_file(versions.FILES[version], architecture, options)
+        )
+    return read_file(versions.file_named(name) or files.expand(name), architecture, options)
+
+
+def read_file(path: Path, architecture: Any, options: dict[str, Any]) -> Weights:
     path = path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
         raise MetaoptError(f"There is no weight file {path}.")
@@ -191,8 +217,14 @@ def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weig
             f"{path} is cut, or is not a safetensors file ({error}). "
             "For published Flax weights, use `metaopt import`."
         ) from error
-    architecture = _build(path, header, architecture, options)
-    return Weights(architecture, fit(architecture, tensors, str(path)), header["provenance"])
+    built = _build(path, header, architecture, options)
+    theta = fit(built, tensors, str(path))
+    if isinstance(architecture, LearnedOptimizer):
+        for key, value in stored_options(architecture).items():
+            if header["options"].get(key, value) != value:
+                message = f"{path} has {key}={header['options'][key]}, but is used with {value}."
+                warnings.warn(message, stacklevel=1)
+    return Weights(built, theta, header["provenance"])
 
 
 def _header(path: Path, metadata: dict[str, str] | None) -> dict[str, Any]:
@@ -210,10 +242,6 @@ def _header(path: Path, metadata: dict[str, str] | None) -> dict[str, Any]:
 
 def _build(path: Path, header: dict[str, Any], given: Any, options: dict[str, Any]) -> Any:
     if isinstance(given, LearnedOptimizer):
-        for key, value in stored_options(given).items():
-            if header["options"].get(key, value) != value:
-                message = f"{path} has {key}={header['options'][key]}, but is used with {value}."
-                warnings.warn(message, stacklevel=1)
         return construct(given.name, type(given), settings(given) | options) if options else given
     name = header["architecture"]
     # JSON has no tuples.

@@ -9,6 +9,7 @@ import jax
 
 from metaopt.base import LearnedOptimizer
 from metaopt.estimators import Estimator
+from metaopt.outer_train import pins
 from metaopt.outer_train.episodes import Horizons
 from metaopt.outer_train.recipe import FILE_NAME, Recipe, check_same_run
 from metaopt.tasks import TaskFamily
@@ -31,11 +32,11 @@ _OF_THE_HORIZONS = {"min_horizon", "max_horizon", "horizon_growth_steps"}
 
 def continued(source: Any, overrides: dict[str, Any], folder: Path | None) -> Recipe:
     """What was asked for, over the stored recipe of the run in `folder`, if there is one."""
-    recipe = Recipe.of(source, overrides)
+    recipe = Recipe.of(pins.if_stored(source), overrides)
     if folder and (folder / FILE_NAME).exists():
-        stored, said = Recipe.read(folder / FILE_NAME), recipe.model_fields_set
+        stored, said = pins.read_stored(folder / FILE_NAME), recipe.model_fields_set
         left_out = _OF_THE_MACHINE | (_OF_THE_LENGTH if _OF_THE_LENGTH & said else set())
-        recipe = _filled(recipe, stored.model_dump(exclude=left_out))
+        recipe = _filled(pins.as_in(recipe, stored), stored.model_dump(exclude=left_out))
         check_same_run(stored, recipe, folder)
     return _filled(recipe, {"outer_steps": _UNLIMITED_STEPS} if recipe.max_minutes else {})
 

@@ -14,13 +14,13 @@ from metaopt._util.errors import MetaoptError
 from metaopt._util.events import EventLog
 from metaopt._util.trees import Tree
 from metaopt.learned import weights
-from metaopt.outer_train import history, user_code
+from metaopt.outer_train import history, pins, user_code
 from metaopt.outer_train.checkpoints import Checkpoint, Checkpoints, steps_in
 from metaopt.outer_train.episodes import Horizons
 from metaopt.outer_train.monitor import Compute
-from metaopt.outer_train.problem import Problem
+from metaopt.outer_train.problem import Problem, always_tells_epochs
 from metaopt.outer_train.program import Program
-from metaopt.outer_train.recipe import FILE_NAME, Recipe, check_same_run
+from metaopt.outer_train.recipe import FILE_NAME, check_same_run
 from metaopt.outer_train.selection import Selection, Weights
 from metaopt.outer_train.step import State
 from metaopt.tasks import describe
@@ -40,6 +40,7 @@ class RunFolder:
         self._digests = {family.name: family.data_digest() for family in problem.families}
         self._horizons = {f.name: Horizons.of(recipe, f).longest for f in problem.families}
         self._stream_digests = program.stream_digests
+        self.always_told_epochs = always_tells_epochs(problem)
         self.descriptions = [describe(family) for family in problem.families]
 
     def held(self) -> contextlib.AbstractContextManager[None]:
@@ -67,7 +68,7 @@ class RunFolder:
                     f"{self.path} holds weights but no recipe. Choose another --out."
                 )
             return
-        check_same_run(Recipe.read(self._recipe_path), self._problem.recipe, self.path)
+        check_same_run(pins.read_stored(self._recipe_path), self._problem.recipe, self.path)
         if has_weights and not has_checkpoints:
             raise MetaoptError(
                 f"{self.path} holds weights but no checkpoint. To go on from them, pass "
@@ -155,7 +156,7 @@ class RunFolder:
         if not processes.is_main_process():
             return
         recipe = self._problem.recipe
-        provenance = {
+        provenance: dict[str, Any] = {
             "recipe": recipe.model_dump(exclude_none=True),
             "seed": recipe.seed,
             "license": recipe.license,
@@ -167,4 +168,6 @@ class RunFolder:
                 "jax": jax.__version__,
             },
         }
+        if self.always_told_epochs:
+            provenance["always_told_epochs"] = True
         weights.save(self.path / name, self._problem.architecture, theta, provenance | notes)

@@ -10,6 +10,7 @@ from metaopt._run.mesh import Mesh
 from metaopt._util import files, processes
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer
+from metaopt.learned import weights
 from metaopt.outer_train import problem as problems
 from metaopt.outer_train.folder import RunFolder
 from metaopt.outer_train.history import Verdict
@@ -101,7 +102,7 @@ def train(
     if progress and run.verdict:
         description.show([str(run.verdict)])
     theta, (step, latest) = run.kept.theta, run.latest
-    optimizer = problem.architecture.opt_fn(theta)
+    optimizer = weights.as_optimizer(problem.architecture, theta, folder.always_told_epochs)
     return TrainResult(optimizer, theta, path, step, run.is_finished, latest, run.verdict)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from metaopt import baselines
@@ -15,14 +16,15 @@ from metaopt._util.errors import MetaoptError, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.estimators import Estimator
-from metaopt.learned import weights
-from metaopt.outer_train import defaults
+from metaopt.learned import versions, weights
+from metaopt.outer_train import defaults, pins
 from metaopt.outer_train.episodes import Horizons, Objective
 from metaopt.outer_train.recipe import Recipe
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.checks import check_objective
 
 DEFAULT_ARCHITECTURE = "eigen"
+_MEMBERS_ASKED = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,13 +59,29 @@ class Problem:
         return trees.from_paths(self.theta_shapes, trainable | frozen)
 
 
+def always_tells_epochs(problem: Problem) -> bool:
+    """Whether theta never meets a run of unknown epochs, as it may in its user's own loop."""
+
+    def tells(family: TaskFamily) -> bool:
+        def epochs(key: jax.Array) -> Any:
+            return family.task(family.sample(key)).facts(1).epochs
+
+        members = jax.random.split(jax.random.key(0), _MEMBERS_ASKED)
+        return bool(jnp.isfinite(jax.jit(jax.vmap(epochs))(members)).all())
+
+    return weights.reads_epochs(problem.architecture) and all(map(tells, problem.families))
+
+
 def build(source: Any, overrides: dict[str, Any], folder: Path | None = None) -> Problem:
     """`optimizer`, `estimator`, `teacher` and `tasks` may be objects; the recipe then records their
     names. What is left unset comes from the run in `folder`, or else from `defaults`."""
     given, recorded = split_objects(overrides)
     recipe = defaults.continued(source, recorded, folder)
 
-    architecture, first_theta = _start(given.get("optimizer", recipe.optimizer), recipe.init_from)
+    optimizer = given.get("optimizer", recipe.optimizer)
+    architecture = None if optimizer is None else resolve.architecture(optimizer)
+    recipe = _with_versions(recipe, architecture)
+    architecture, first_theta = _start(architecture, recipe.init_from)
     weights.stored_options(architecture)  # fails now, and not at the first checkpoint
     recipe = defaults.for_architecture(recipe, architecture)
     estimator_source = given.get("estimator", recipe.estimator)
@@ -71,7 +89,7 @@ def build(source: Any, overrides: dict[str, Any], folder: Path | None = None) ->
     sources = given.get("tasks", recipe.tasks)
     families = resolve.task_families(sources)
     recipe = defaults.for_tasks(recipe, families, estimator)
-    teacher = given.get("teacher", recipe.teacher)
+    teacher = given["teacher"] if isinstance(given.get("teacher"), Optimizer) else recipe.teacher
     problem = Problem(
         recipe,
         architecture,
@@ -109,8 +127,19 @@ def _is_users_code(source: files.PathLike | TaskFamily) -> bool:
     return specs.python_file(specs.parse(os.fspath(source)).target) is not None
 
 
-def _start(optimizer: Any, init_from: str | None) -> tuple[LearnedOptimizer, Tree]:
-    architecture = None if optimizer is None else resolve.architecture(optimizer)
+def _with_versions(recipe: Recipe, architecture: LearnedOptimizer | None) -> Recipe:
+    def starting_from(version: int) -> Recipe:
+        pinned = pins.pinned(recipe, "init_from", version)
+        if pinned.init_from != recipe.init_from:
+            _check_parts(recipe.frozen, _start(architecture, pinned.init_from)[1])
+        return pinned
+
+    return pins.pinned(versions.newest_that_fits(starting_from), "teacher", versions.NEWEST)
+
+
+def _start(
+    architecture: LearnedOptimizer | None, init_from: str | None
+) -> tuple[LearnedOptimizer, Tree]:
     if init_from is None:
         return architecture or resolve.architecture(DEFAULT_ARCHITECTURE), None
     stored = resolve.stored_weights(specs.parse(init_from), architecture)
@@ -132,11 +161,15 @@ def _outer_optimizer(recipe: Recipe) -> Optimizer:
     return optimizer
 
 
-def _check_frozen(problem: Problem) -> None:
-    paths = list(trees.by_path(problem.theta_shapes))
-    for text in problem.recipe.frozen:
+def _check_parts(frozen: tuple[str, ...], theta: Tree) -> None:
+    paths = list(trees.by_path(theta))
+    for text in frozen:
         if not any(text in path for path in paths):
             raise unknown("part of theta in frozen:", text, {path.split("/")[0] for path in paths})
+
+
+def _check_frozen(problem: Problem) -> None:
+    _check_parts(problem.recipe.frozen, problem.theta_shapes)
     if not problem.split(problem.theta_shapes)[0]:
         raise MetaoptError(
             "There is nothing to meta-train: theta is empty, or all of it is frozen."

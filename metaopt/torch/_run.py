@@ -209,7 +209,7 @@ class Run:
             raise MetaoptError(
                 f"The saved state does not fit {self._optimizer.name}: only one of them has "
                 f"{misfits[0][0]} with the shape {misfits[0][1]}. Was it made by another "
-                "optimizer, or with another layout?"
+                "optimizer, another version of pretrained, or with another layout?"
             )
 
         def restore(arrays: dict[str, jax.Array], like: OptState) -> OptState:

@@ -48,7 +48,7 @@ class EigenState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Eigen(Architecture):
-    """A learned rule in each matrix's eigenbasis: the architecture of `pretrained`.
+    """A learned rule in each matrix's eigenbasis: the architecture of `pretrained@1`.
 
     Theta starts at zero, which is already a working optimizer. See `pretrained` for `step_size` and
     `weight_decay`. A side above `max_side` is not rotated. Nor is one above 128 that is

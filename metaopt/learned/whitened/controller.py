@@ -12,6 +12,7 @@ from metaopt.learned.whitened import signals
 from metaopt.learned.whitened.signals import TINY, Memory, Signals, Tensors, Time
 
 _NETWORK_SCALE = 0.5  # so that a perturbation of theta moves each output by about twice its size
+_MOST_AFTER_THE_END = 0.01  # of the peak rate
 
 
 class Outputs(NamedTuple):
@@ -49,6 +50,11 @@ class Controls(NamedTuple):
     centering: jax.Array
     again: jax.Array
 
+    def resting(self, is_idle: jax.Array) -> "Controls":
+        """Or a tensor without a gradient would take whole steps along its old momentum."""
+        moves = "length", "decay", "pull"
+        return self._replace(**{name: jnp.where(is_idle, 0, getattr(self, name)) for name in moves})
+
 
 def _network(x: jax.Array, hidden_size: int) -> jax.Array:
     """A linear map, beside one hidden layer. It starts at zero."""
@@ -83,7 +89,8 @@ def next_log_gain(o: Outputs, memory: Memory, time: Time) -> jax.Array:
 def control(
     o: Outputs, tensors: Tensors, memory: Memory, time: Time, step_size: float, weight_decay: float
 ) -> Controls:
-    remaining, is_matrix = 1 - time.progress, 1 - tensors.is_vector
+    is_matrix, is_over = 1 - tensors.is_vector, time.step > time.horizon
+    remaining = jnp.minimum(1 - time.progress, jnp.where(is_over, _MOST_AFTER_THE_END, 1))
     schedule = -jnp.expm1(-time.step / 3) * remaining * jax.lax.rsqrt(time.horizon)
     # Where the gradient falls, little is left to do, and the step may follow it down.
     shrink = 2 * jax.nn.sigmoid(o.shrink - 2) * jax.nn.relu(memory.gradient_fall(tensors))
@@ -97,7 +104,7 @@ def control(
         length=rate * jnp.sqrt(tensors.entries * size**0.8 * first_size**0.2),
         # Random steps grow the weights by rate^2, so this decay keeps pace with any rate.
         decay=is_matrix * jnp.minimum(3 * rate**2 * jnp.exp(o.decay), 0.5),
-        asked_decay=is_matrix * weight_decay * 2 * remaining / time.horizon,
+        asked_decay=is_matrix * -jnp.expm1(-weight_decay * 2 * remaining / time.horizon),
         alpha=jax.nn.sigmoid(o.alpha - 1),
         gradient_share=0.15 * (1 + o.gradient_share),
         pull=lag_alpha * jnp.clip(o.pull, -0.5, 2),

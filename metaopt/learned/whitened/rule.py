@@ -23,6 +23,7 @@ import jax.numpy as jnp
 
 from metaopt._cpu.sums import sum_each
 from metaopt._util import facts
+from metaopt._util.errors import MetaoptError
 from metaopt._util.limits import Flag, NonNegative, Positive
 from metaopt._util.trees import Tree
 from metaopt.layout import Layout, View, read
@@ -82,7 +83,7 @@ class Whitened(Architecture):
     }
 
     def kind(self, view: View) -> Hashable:
-        return view.role == "embedding"
+        return view.role == "embedding" and view.inputs > 1  # one row is pooled with the vectors
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
         return [Leaf(view, True, self.kind(view)) for view in read(layout, params)]
@@ -103,14 +104,20 @@ class Whitened(Architecture):
     def step(
         self, theta: Tree, state: WhitenedState, inputs: Inputs
     ) -> tuple[Bucketed, WhitenedState]:
+        if not isinstance(state, WhitenedState):
+            raise MetaoptError(
+                "This state is another optimizer's. To go on from one that version 1 of pretrained "
+                "saved, use pretrained(version=1)."
+            )
         buckets, tensors = inputs.buckets, Tensors.of(inputs.buckets)
         time = Time.of(inputs.iteration, inputs.num_steps)
         grads = list(map(without_overflow, inputs.grads))
-        sums = buckets.map(_sums, inputs.params, grads, state.statistics)
-        memory = state.memory.observe(tensors, Sums(*jnp.float32(buckets.join_rows(sums)).T))
+        by_bucket = buckets.map(_sums, inputs.params, grads, state.statistics)
+        sums = Sums(*jnp.float32(buckets.join_rows(by_bucket)).T)
+        memory = state.memory.observe(tensors, sums)
         outputs = controller.outputs(theta, tensors, memory, time)
         c = controller.control(outputs, tensors, memory, time, self.step_size, self.weight_decay)
-        rows = buckets.split_rows(jnp.stack(c, 1))
+        rows = buckets.split_rows(jnp.stack(c.resting(sums.gradient_squared == 0), 1))
         steps, statistics, found = buckets.map(
             self._step_tensor, inputs.params, grads, state.statistics, rows, by_kind=True
         )

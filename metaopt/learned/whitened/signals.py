@@ -142,7 +142,7 @@ def _looks_trained(
 
 
 class Signals(NamedTuple):
-    """Each is of the order of 1. Those of the model are means over its tensors."""
+    """Each is of the order of 1. Those of the model are means over its trained tensors."""
 
     is_vector: ArrayLike
     is_embedding: ArrayLike
@@ -185,8 +185,8 @@ def measure(tensors: Tensors, memory: Memory, time: Time) -> Signals:
         "delivered": 2 * jnp.tanh(4 * delivered),
         "coherence": memory.coherence / 2,
     }
-    shares = np.sqrt(tensors.entries) / np.sqrt(tensors.entries).sum()
-    means = jnp.stack(list(own.values())) @ shares
+    shares = jnp.where(memory.gradients > 0, np.sqrt(tensors.entries), 0)
+    means = jnp.nan_to_num(jnp.stack(list(own.values()))) @ shares / jnp.maximum(shares.sum(), 1)
     return Signals(
         is_vector=tensors.is_vector,
         is_embedding=tensors.roles[ROLES.index("embedding")],
