@@ -148,6 +148,20 @@ def update(name: str, hidden: str = "-", matrices: str = "4") -> Figures:
     return figures | {"flop": size * 2 * 1024 * {"pretrained": 11, "muon": 15}.get(name, 0)}
 
 
+def _in_turns(
+    steps: list[Any], states: list[Any], grads: Any, rounds: int, steps_a_round: int
+) -> np.ndarray:
+    """Seconds, as (rounds, sides). It advances `states`, whose arrays the steps donate."""
+    seconds = np.zeros((rounds, len(steps)))
+    for index, side in np.ndindex(seconds.shape):
+        began = time.perf_counter()
+        for _ in range(steps_a_round):
+            states[side] = steps[side](states[side], grads)
+        jax.block_until_ready(states[side])
+        seconds[index, side] = time.perf_counter() - began
+    return seconds
+
+
 def step_ratio(tree: str, baseline: str) -> Figures:
     """The shipped optimizer's step over a baseline's, in alternating rounds, and its state."""
     shapes = {
@@ -161,12 +175,7 @@ def step_ratio(tree: str, baseline: str) -> Figures:
     optimizers = [_optimizer(name, "-")._with_layout(layout) for name in ("pretrained", baseline)]
     steps = [_compile(one, grads) for one in optimizers]
     states = [jax.tree.map(jnp.array, one.init(grads, num_steps=100)) for one in optimizers]
-    seconds = np.zeros((9, 2))
-    for index, side in np.ndindex(seconds.shape):
-        began = time.perf_counter()
-        states[side] = jax.block_until_ready(steps[side](states[side], grads))
-        seconds[index, side] = time.perf_counter() - began
-    ours, theirs = seconds[2:].T
+    ours, theirs = _in_turns(steps, states, grads, rounds=9, steps_a_round=1)[2:].T
     return {
         "update_ms": 1e3 * float(np.median(ours)),
         f"over_{baseline}": float(np.median(ours / theirs)),
@@ -224,13 +233,7 @@ def overhead(name: str) -> Figures:
 
     steps = [jax.jit(one, donate_argnums=0) for one in (ours.update, bare_step)]
     states = [jax.tree.map(jnp.array, s) for s in (ours.init(grads), (grads, bare.init(grads)))]
-    seconds = np.zeros((60, 2))
-    for index, side in np.ndindex(seconds.shape):
-        began = time.perf_counter()
-        for _ in range(20):
-            states[side] = steps[side](states[side], grads)
-        jax.block_until_ready(states[side])
-        seconds[index, side] = time.perf_counter() - began
+    seconds = _in_turns(steps, states, grads, rounds=60, steps_a_round=20)
     return {"over_optax": float(np.median(seconds[:, 0] / seconds[:, 1]))}
 
 

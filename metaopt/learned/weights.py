@@ -116,11 +116,10 @@ def as_optimizer(
     architecture: LearnedOptimizer, theta: Tree, always_told_epochs: bool
 ) -> Optimizer:
     """It warns if it starts without the epochs that it has always had."""
-    optimizer, misses = (
-        architecture.opt_fn(theta),
-        always_told_epochs and reads_epochs(architecture),
-    )
-    return optimizer._with_facts(facts.missed) if misses else optimizer
+    optimizer = architecture.opt_fn(theta)
+    if always_told_epochs and reads_epochs(architecture):
+        return optimizer._with_facts(facts.missed)
+    return optimizer
 
 
 def reads_epochs(architecture: LearnedOptimizer) -> bool:

@@ -20,7 +20,10 @@ def pinned(recipe: Recipe, key: str, version: int) -> Recipe:
 
 def read_stored(path: Path) -> Recipe:
     """The recipe of a run. Runs named no version while there was only one."""
-    return pinned(pinned(Recipe.read(path), "init_from", 1), "teacher", 1)
+    recipe = Recipe.read(path)
+    for key in KEYS:
+        recipe = pinned(recipe, key, 1)
+    return recipe
 
 
 def if_stored(source: Any) -> Any:
