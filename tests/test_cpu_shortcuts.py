@@ -13,11 +13,23 @@ from metaopt._util import blocks
 from metaopt.learned import buckets
 
 X, W = random_tree({"x": (6, 2, 5), "w": (5, 3)}).values()
+LARGE = 300 * X.size
+
+
+def large(x):
+    return jnp.tile(x, (300, 1, 1)) / LARGE
+
+
 OPERATIONS = {
     "sum_each": (
         lambda x: sums.sum_each([x, x * x]),
         lambda x: jnp.stack([x.sum(), (x * x).sum()]),
     ),
+    "sum_each_by_rows": (
+        lambda x: sums.sum_each_by_rows([large(x), large(x) ** 2]),
+        lambda x: jnp.stack([x.mean(), (x * x).mean() / LARGE]),
+    ),
+    "stored": (lambda x: loops.stored(large(x)), lambda x: large(x)),
     "product": (lambda x: linalg.product(x, W * x[0, 0, 0]), lambda x: x @ (W * x[0, 0, 0])),
     "split": (lambda x: loops.split(x, [1, 2, 1, 1, 1]), lambda x: jnp.split(x, [1, 3, 4, 5])),
     "stack": (lambda x: loops.stack(list(x.reshape(20, 3))), lambda x: x.reshape(20, 3)),

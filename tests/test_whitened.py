@@ -103,6 +103,13 @@ def test_steps_after_the_end_of_a_short_run_are_small():
     assert 0 < np.diff(path, axis=0).std() < 0.02 * params.std()
 
 
+def test_an_outputs_first_matrix_is_found_without_a_layout():
+    params, grads = random_tree({"w": (5, 3)}), random_tree({"w": (5, 3)}, 1, (4,))
+    as_in_equinox = ({"weight": tree["w"].mT} for tree in (params, grads))
+    found = trajectory(untrained(), *as_in_equinox)["weight"].mT
+    assert_close(found, trajectory(untrained(), params, grads)["w"])
+
+
 def test_an_embedding_of_one_row_leaves_the_vectors_their_own_variances():
     params = {"a": jnp.ones((1, 4)), "b": jnp.ones(4)}
     state = jax.eval_shape(untrained().as_optax(10, Layout(embeddings="a")).init, params)
@@ -119,9 +126,10 @@ def test_the_state_is_at_most_three_floats_a_parameter(shape, floats):
     assert trees.nbytes(state) / trees.nbytes(params) == pytest.approx(floats, abs=0.01)
 
 
-def test_an_embedding_has_two():
-    params = {"table": jax.ShapeDtypeStruct((50_000, 64), "float32")}
-    state = jax.eval_shape(untrained().as_optax(10, Layout(embeddings=["table"])).init, params)
+@pytest.mark.parametrize(("name", "layout"), [("rows", Layout(embeddings="rows")), ("embed", None)])
+def test_an_embedding_has_two(name, layout):
+    params = {name: jax.ShapeDtypeStruct((50_000, 64), "float32")}
+    state = jax.eval_shape(untrained().as_optax(10, layout).init, params)
     assert trees.nbytes(state) / trees.nbytes(params) == pytest.approx(2 + 1 / 64, abs=1e-3)
 
 

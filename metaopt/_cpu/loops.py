@@ -35,6 +35,11 @@ def unfused(function: Callable[[], T]) -> T:
     return route.choose(plain=function, shortcut=behind_a_branch)
 
 
+def stored(array: jax.Array) -> jax.Array:
+    """For an array whose readers overwrite its inputs, which a CPU would otherwise copy first."""
+    return array if array.size < _FILLS_CACHE else unfused(lambda: array)
+
+
 def once(array: jax.Array) -> jax.Array:
     """Keeps a GPU's kernels from each computing it again. A CPU is faster without the barrier."""
     return route.choose(plain=lambda: jax.lax.optimization_barrier(array), shortcut=lambda: array)

@@ -21,7 +21,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from metaopt._cpu.sums import sum_each
+from metaopt._cpu import loops
+from metaopt._cpu.sums import sum_each_by_rows
 from metaopt._util import facts
 from metaopt._util.errors import MetaoptError
 from metaopt._util.limits import Flag, NonNegative, Positive
@@ -86,7 +87,7 @@ class Whitened(Architecture):
         return view.role == "embedding" and view.inputs > 1  # one row is pooled with the vectors
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
-        return [Leaf(view, True, self.kind(view)) for view in read(layout, params)]
+        return [Leaf(view, True, self.kind(view)) for view in read(layout or Layout(), params)]
 
     def init(self, key: jax.Array) -> Tree:
         return controller.first_theta(key, self.hidden_size, self.network)
@@ -145,10 +146,12 @@ class Whitened(Architecture):
         if p is not None:
             d = orthogonalize_whitened(d, self.ns_steps)
             d += c.again * whitening.apply(p, d)
-        power, momentum_power, d_squared, slope = sum_each([a * a, momentum**2, d * d, g * d])
+        sums = sum_each_by_rows([a * a, momentum**2, d * d, g * d])
+        power, momentum_power, d_squared, slope = sums
         factor = c.length * jax.lax.rsqrt(d_squared + TINY)
         step = factor * d.reshape(param.shape) + c.decay * param + c.pull * old.lag
         step = jnp.where((grad == 0) & (old.lag == 0), 0, step)  # it has never had a gradient
+        step = loops.stored(step)
         new = Statistics(momentum, (1 - c.lag_alpha) * (old.lag - step), variance, p)
         found = jnp.stack([momentum_power / (power + TINY), factor * slope])
         return step + c.asked_decay * param, new, found
@@ -163,8 +166,8 @@ def _start_tensor(is_embedding: bool, param: jax.Array) -> tuple[Statistics, jax
         variance=jnp.zeros((rows, 1) if is_embedding else (1, columns), param.dtype),
         whitening=None if is_plain else whitening.start(rows, columns, param.dtype),
     )
-    return statistics, sum_each([param, param**2, param**4])
+    return statistics, sum_each_by_rows([param, param**2, param**4])
 
 
 def _sums(param: jax.Array, grad: jax.Array, statistics: Statistics) -> jax.Array:
-    return sum_each(Sums(param * param, grad * grad, grad * param, grad * statistics.lag))
+    return sum_each_by_rows(Sums(param * param, grad * grad, grad * param, grad * statistics.lag))
