@@ -124,6 +124,8 @@ def over_tuned_adam(result: TrainResult, task: tasks.TaskFamily) -> str:
         steps=STEPS,
         split="valid",
         max_budget=2,
+        seeds=32,  # fewer cannot tell a tenth
+        tuning_seeds=8,
         progress=False,
     )
     return ", ".join(

@@ -165,7 +165,10 @@ def test_a_sketch_keeps_a_length():
     ("given", "chosen"),
     [
         ({}, {"estimator": "full_es", "sigma": 0.3, "objective": "final", "split": "valid"}),
-        ({}, {"max_minutes": 4, "own_horizons": True, "evaluate_every": 12}),
+        ({}, {"max_minutes": 4, "own_horizons": True, "evaluate_every": 18}),
+        ({}, {"outer_steps": 200, "decay_steps": 200}),
+        ({"outer_steps": 900}, {"decay_steps": None}),
+        ({"max_minutes": 30}, {"decay_steps": None}),
         ({"outer_steps": 7, "max_horizon": 500}, {"max_minutes": None, "own_horizons": False}),
         ({"window": 5, "sigma": 0.5}, {"estimator": "nres", "sigma": 0.5}),
         ({"objective": "late"}, {"split": "train"}),

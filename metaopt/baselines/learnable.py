@@ -43,11 +43,13 @@ class Learnable(LearnedOptimizer):
     # Theta is in logs, and may have to move by several decades.
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         "estimator": "full_es",
-        "pairs": 4,
+        "pairs": 8,
         "sigma": 0.3,
         "outer_optimizer": "adam:beta1=0.5,beta2=0.9",
         "outer_rate": 0.2,
-        "outer_steps": 150,
+        "outer_steps": 200,
+        "decay_steps": 200,  # or theta would go on wandering around the optimum
+        "evaluate_seeds": 24,  # at a constant rate, the final loss is noisy
     }
 
     def __post_init__(self) -> None:

@@ -16,6 +16,7 @@ from metaopt.tasks import TaskFamily
 
 CHOSEN = (
     *("estimator", "pairs", "sigma", "outer_optimizer", "outer_rate", "outer_steps"),
+    *("decay_steps", "evaluate_seeds"),
     *("objective", "split", "final_batches", "own_horizons", "evaluate_every", "checkpoint_every"),
 )
 """The keys whose default depends on the architecture or the tasks."""
@@ -49,6 +50,8 @@ def for_architecture(recipe: Recipe, architecture: LearnedOptimizer) -> Recipe:
         chosen["estimator"] = "nres"
     if "outer_steps" not in said:
         chosen["max_minutes"] = _MINUTES
+    else:  # it suits the architecture's own length
+        chosen.pop("decay_steps", None)
     return _filled(recipe, chosen)
 
 
