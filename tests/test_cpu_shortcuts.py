@@ -31,6 +31,11 @@ OPERATIONS = {
     ),
     "stored": (lambda x: loops.stored(large(x)), lambda x: large(x)),
     "product": (lambda x: linalg.product(x, W * x[0, 0, 0]), lambda x: x @ (W * x[0, 0, 0])),
+    "matmul": (lambda x: linalg.matmul(x[0], x[1].T), lambda x: x[0] @ x[1].T),
+    "large matmul": (
+        lambda x: linalg.matmul(large(x)[:, 0].T, large(x)[:, 1] * LARGE),
+        lambda x: x[:, 0].T @ x[:, 1] / x.size,
+    ),
     "split": (lambda x: loops.split(x, [1, 2, 1, 1, 1]), lambda x: jnp.split(x, [1, 3, 4, 5])),
     "stack": (lambda x: loops.stack(list(x.reshape(20, 3))), lambda x: x.reshape(20, 3)),
     "diagonal": (lambda x: linalg.diagonal(x[:5, 0]), lambda x: jnp.diagonal(x[:5, 0])),
@@ -65,7 +70,7 @@ def test_decompositions_in_a_batch():
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @pytest.mark.parametrize("width", [3, 12])
 @pytest.mark.parametrize("size", ["small", "whole", "in blocks"])
-def test_every_form_of_the_entrywise_mlp_against_numpy(size, width, platform, monkeypatch):
+def test_every_form_of_the_entrywise_mlp_and_its_gradient(size, width, platform, monkeypatch):
     if size != "small":
         monkeypatch.setattr(entrywise, "_SMALL", 4)
     if size == "in blocks":
@@ -79,15 +84,22 @@ def test_every_form_of_the_entrywise_mlp_against_numpy(size, width, platform, mo
         tuple(random_tree({"w": s, "b": s[1:]}, seed).values()) for seed, s in enumerate(sizes)
     ]
     mlp = learned.EntrywiseMLP(features=list, head=lambda o, e: o[0] + o[1] * e[0])
-    step, hidden = jax.jit(route.compiled_for(platform, mlp.apply_layers))(layers, entries)
 
-    x = np.stack(np.broadcast_arrays(entries[0], *entries[1], entries[2]), -1)
-    x = x / np.sqrt((x**2).mean((0, 1, 2)) + 1e-5)
-    for w, b in layers[:-1]:
-        x = np.maximum(x @ w + b, 0)
-    outputs = x @ layers[-1][0] + layers[-1][1]
-    assert_close(step, outputs[..., 0] + outputs[..., 1] * entries[0], 1e-4, 1e-4)
-    assert_close(hidden, x.mean((0, 1, 2)), 1e-4)
+    def known(layers, entries):
+        x = jnp.stack(jnp.broadcast_arrays(entries[0], *entries[1], entries[2]), -1)
+        x = x / jnp.sqrt((x**2).mean((0, 1, 2)) + 1e-5)
+        for w, b in layers[:-1]:
+            x = jnp.maximum(x @ w + b, 0)
+        outputs = x @ layers[-1][0] + layers[-1][1]
+        return outputs[..., 0] + outputs[..., 1] * entries[0], x.mean((0, 1, 2))
+
+    def with_gradient(function):
+        total = lambda *args: sum(y.mean() for y in function(*args))  # noqa: E731
+        both = lambda *args: (function(*args), jax.grad(total, (0, 1))(*args))  # noqa: E731
+        return jax.jit(both)(layers, entries)
+
+    ours = route.compiled_for(platform, mlp.apply_layers)
+    assert_close(with_gradient(ours), with_gradient(known), 1e-4, 1e-4)
 
 
 def test_large_tensors_step_as_small_ones_do(monkeypatch):

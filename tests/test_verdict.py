@@ -100,7 +100,7 @@ def test_noise_is_warned_of_once():
     samples = np.random.default_rng(0).normal(size=(100, 2, 1000))
     zero = np.zeros(())
     monitor.add(0, [Metrics(np.zeros(1), *[zero] * 5, *sample) for sample in samples])
-    with pytest.warns(UserWarning, match="only noise.*--pairs 16") as warned:
+    with pytest.warns(UserWarning, match="only noise.*--pairs 32") as warned:
         monitor.warn_of_noise()
         monitor.warn_of_noise()
     assert len(warned) == 1
@@ -167,8 +167,8 @@ def test_a_sketch_keeps_a_length():
         ({}, {"estimator": "full_es", "sigma": 0.3, "objective": "final", "split": "valid"}),
         ({}, {"max_minutes": 4, "own_horizons": True, "evaluate_every": 18}),
         ({}, {"outer_steps": 200, "decay_steps": 200}),
-        ({"outer_steps": 900}, {"decay_steps": None}),
-        ({"max_minutes": 30}, {"decay_steps": None}),
+        ({"outer_steps": 900}, {"decay_steps": 0}),
+        ({"max_minutes": 30}, {"decay_steps": 0}),
         ({"outer_steps": 7, "max_horizon": 500}, {"max_minutes": None, "own_horizons": False}),
         ({"window": 5, "sigma": 0.5}, {"estimator": "nres", "sigma": 0.5}),
         ({"objective": "late"}, {"split": "train"}),

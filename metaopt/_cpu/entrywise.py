@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt._cpu import loops, route
+from metaopt._cpu.linalg import TINY_PRODUCT
 from metaopt._cpu.sums import sum_each
 from metaopt._util import trees
 from metaopt._util.blocks import Blocks
@@ -36,8 +37,6 @@ _CPU_NARROW = 8
 _SMALL = 512
 _CPU_PRODUCT_BLOCK = 1 << 10
 _CPU_SUM_BLOCK = 1 << 15
-# Up to this many multiplications, a CPU's loop is done sooner than a library call starts.
-_TINY_PRODUCT = 4096
 
 
 def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps: float) -> Result:
@@ -117,6 +116,7 @@ def _by_shape(channels: Channels) -> list[list[int]]:
     return [groups[shape] for shape in sorted(groups, key=math.prod)]
 
 
+@jax.custom_jvp
 def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, Channels]:
     """The last two layers, from single channels. Small ones are summed before they broadcast."""
     terms = [(index, channels[index]) for group in _by_shape(channels) for index in group]
@@ -125,6 +125,20 @@ def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, Channels]:
         outputs = [sum((w[i, unit] * x for i, x in terms), b[unit]) for unit in range(len(b))]
         terms = list(enumerate(map(jax.nn.relu, outputs)))
     return outputs, hidden
+
+
+@_by_sums.defjvp
+def _derivative_by_products(primals: tuple[Layers, Channels], tangents: Tree) -> Tree:
+    """Backwards, the sums would be a reduction for each weight, which takes minutes to compile."""
+
+    def network(layers: Layers, channels: Channels) -> tuple[Channels, Channels]:
+        x = jnp.stack(jnp.broadcast_arrays(*channels))
+        for w, b in layers:
+            hidden, outputs = x, jnp.tensordot(w.T, x, 1) + b.reshape(-1, *[1] * (x.ndim - 1))
+            x = jax.nn.relu(outputs)
+        return list(outputs), list(hidden)
+
+    return jax.jvp(network, primals, tangents)
 
 
 def _means(channels: Channels) -> jax.Array:
@@ -219,7 +233,7 @@ def _first_products(layers: Layers, channels: Channels, rms_eps: float | None) -
         w = weights[np.concatenate([rows[i] for i in group])] if len(groups) > 1 else weights
         if rms_eps is not None:
             w = w * jax.lax.rsqrt(rms_eps + jnp.mean(x**2, 1))[:, None]
-        is_tiny = _is_narrow(layers) and w.size * x.shape[1] <= _TINY_PRODUCT
+        is_tiny = _is_narrow(layers) and w.size * x.shape[1] <= TINY_PRODUCT
         product = (w[:, :, None] * x[:, None]).sum(0) if is_tiny else _product(w, x)
         terms.append(product.reshape(-1, *channels[group[0]].shape[1:]))
     return terms

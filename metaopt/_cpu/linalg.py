@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 from metaopt._cpu import route
 
+TINY_PRODUCT = 4096
+"""Up to this many multiplications, a CPU's loop is done sooner than a library call starts."""
+
 
 def decompose(decomposition: Callable[[jax.Array], Any], matrix: jax.Array) -> Any:
     """A LAPACK-backed function of one matrix, which meta-gradients treat as a constant.
@@ -27,6 +30,18 @@ def diagonal(matrix: jax.Array) -> jax.Array:
         plain=lambda: jnp.diagonal(matrix),
         shortcut=lambda: jax.lax.slice(matrix.ravel(), [0], [matrix.size], [len(matrix) + 1]),
     )
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b`, for two matrices that may be small or transposed."""
+
+    def shortcut() -> jax.Array:
+        if a.size * b.shape[1] <= TINY_PRODUCT:
+            return (a[:, :, None] * b).sum(1)
+        # XLA would fold a transpose into the product, which rules out its fastest kernels.
+        return jnp.matmul(*jax.lax.optimization_barrier((a, b)))
+
+    return route.choose(lambda: a @ b, shortcut)
 
 
 def product(x: jax.Array, w: jax.Array) -> jax.Array:

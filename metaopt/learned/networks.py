@@ -10,8 +10,6 @@ import jax.numpy as jnp
 from metaopt._cpu.entrywise import Layers
 from metaopt._util.trees import Tree
 
-"""An MLP's weights and biases."""
-
 
 def _init(network: Callable[..., Any], key: jax.Array, *example: Tree) -> Tree:
     return jax.tree.map(jnp.float32, hk.transform(network).init(key, *example))
