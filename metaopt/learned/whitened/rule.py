@@ -166,6 +166,8 @@ def _start_tensor(is_embedding: bool, param: jax.Array) -> tuple[Statistics, jax
         variance=jnp.zeros((rows, 1) if is_embedding else (1, columns), param.dtype),
         whitening=None if is_plain else whitening.start(rows, columns, param.dtype),
     )
+    # Weights that a jitted function closes over would be summed while it compiles, very slowly.
+    param = jax.lax.optimization_barrier(param)
     return statistics, sum_each_by_rows([param, param**2, param**4])
 
 
