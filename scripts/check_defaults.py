@@ -3,7 +3,7 @@
 For each task it specialises `pretrained@1`, and meta-trains `learnable_adam`, with no other
 key. It prints their test losses on fresh seeds, and `learnable_adam`'s speed-up over tuned Adam:
 with a constant rate, as `learnable_adam` has, and with a benchmark's usual schedule. The same
-command continues. All of it takes over an hour on 2 cores.
+command continues. All of it takes about an hour.
 """
 
 import functools
@@ -128,10 +128,12 @@ def over_tuned_adam(result: TrainResult, task: tasks.TaskFamily) -> str:
         tuning_seeds=8,
         progress=False,
     )
-    return ", ".join(
-        f"{results.standing('learned', name).speedup:.2f}x {name} Adam"
-        for name in ("constant", "scheduled")
-    )
+    texts = []
+    for name in ("constant", "scheduled"):
+        standing = results.standing("learned", name)
+        speedup = "saturated" if standing.saturated else f"{standing.bound}{standing.speedup:.2f}x"
+        texts.append(f"over {name} Adam {speedup}, loss ratio {standing.gap.ratio:.2f}")
+    return "; ".join(texts)
 
 
 def main(
