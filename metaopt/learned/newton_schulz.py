@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from metaopt._cpu.linalg import matmul
+
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
 # Each is the closest to 1 on the range that the one before leaves, from [0.04, 1.01] on: the
 # method of Amsel et al. (2025). The errors are 0.72, 0.29 and 0.02.
@@ -11,16 +13,16 @@ _POLISH = (1.875, -1.25, 0.375)
 
 
 def orthogonalize(matrix: jax.Array, steps: int) -> jax.Array:
-    """Pushes the singular values of the last two axes towards 1, as Muon does."""
+    """Pushes a matrix's singular values towards 1, as Muon does."""
     if matrix.shape[-2] > matrix.shape[-1]:
         return orthogonalize(matrix.mT, steps).mT
     linear, cubic, quintic = _COEFFICIENTS
 
     def iterate(_: int, x: jax.Array) -> jax.Array:
-        gram = x @ x.mT
-        return linear * x + (cubic * gram + quintic * gram @ gram) @ x
+        gram = matmul(x, x.T)
+        return linear * x + matmul(cubic * gram + quintic * matmul(gram, gram), x)
 
-    length = jnp.sqrt(jnp.sum(matrix**2, (-2, -1), keepdims=True) + 1e-16)
+    length = jnp.sqrt(jnp.sum(matrix**2) + 1e-16)
     return jax.lax.fori_loop(0, steps, iterate, matrix / length)
 
 
