@@ -1,20 +1,26 @@
 """A whole experiment in a few minutes, on data that needs no download."""
 
-import jax
+from pathlib import Path
 
-from metaopt import benchmark, learned, outer_train
+from metaopt import benchmark, outer_train
 from metaopt._util import files
 from metaopt.benchmark.candidates import Candidate
+from metaopt.outer_train import problem
+from metaopt.outer_train.recipe import FILE_NAME, Recipe
 
 __all__ = ["run"]
 
-# Neither can be memorised, where the log of a batch's loss would reward overconfidence.
-_TASKS = ("digits_convnet", "china_pixels")
-_STEPS = 100
+_RECIPE = Recipe(
+    optimizer="celo2:learning_rate=0.02,vector_factor=1,schedule=linear",
+    tasks=["quick:varied=false"],
+    min_horizon=200,
+    max_horizon=200,
+)
+_TASKS_OF_VERSION_1 = ("digits_convnet:varied=False", "china_pixels:varied=False")
 
 
 def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.Results:
-    """Meta-trains `eigen` from scratch, then benchmarks it beside its start and tuned baselines.
+    """Meta-trains `celo2` from random weights, and benchmarks it beside fully tuned baselines.
 
     Args:
         out: The folder for the run, the results and the report.
@@ -24,36 +30,31 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.
         >>> import metaopt
         >>> results = metaopt.demo.run("runs/demo")  # doctest: +SKIP
     """
+    stored = files.expand(out) / FILE_NAME
     trained = outer_train.train(
-        out=out,
-        optimizer="eigen",
-        tasks=[f"{task}:varied=false" for task in _TASKS],
-        estimator="full_es",
-        objective="late",
-        min_horizon=_STEPS * 3 // 4,
-        max_horizon=_STEPS * 5 // 4,
-        pairs=4,
-        checkpoint_every=50,
-        sigma=0.1,
-        outer_optimizer="adamw:weight_decay=0.5,b1=0.7,b2=0.98",
-        outer_rate=0.025,
-        outer_steps=outer_steps,
-        decay_steps=outer_steps,
+        _recipe(stored), out=out, outer_steps=outer_steps, decay_steps=outer_steps
     )
     if not trained.finished:
         raise KeyboardInterrupt
-    architecture = learned.get("eigen")
-    start = jax.jit(architecture.init)(jax.random.key(0))
-    # On runs this short, the baselines are stronger with these decays than with their defaults.
+    built = problem.build(stored, {})
     optimizers = [
-        Candidate.learned("meta-trained", architecture, trained.theta),
-        Candidate.learned("its untrained start", architecture, start),
-        "muon:momentum=0.8,label=tuned Muon",
+        Candidate.learned("meta-trained", built.architecture, trained.theta),
+        Candidate.learned("its untrained start", built.architecture, built.start()),
+        "muon:label=tuned Muon",
     ]
     return benchmark.run(
         out=out,
         optimizers=optimizers,
-        references="adamw:b2=0.95,label=tuned AdamW",
-        tasks=_TASKS,
-        steps=_STEPS,
+        references="adamw:label=tuned AdamW",
+        tasks=[spec.partition(":")[0] for spec in built.recipe.tasks],
+        steps=(built.recipe.min_horizon + built.recipe.max_horizon) // 2,
+        split="valid",
+        search="full",
+        seeds=16,
     )
+
+
+def _recipe(stored: Path) -> Recipe | Path:
+    """A folder of the first version's demo goes on with its own recipe."""
+    is_first = stored.exists() and Recipe.read(stored).tasks == _TASKS_OF_VERSION_1
+    return stored if is_first else _RECIPE

@@ -4,14 +4,23 @@ import metaopt
 
 
 @pytest.mark.slow
-def test_a_short_demo_learns_and_beats_tuned_adamw(tmp_path, monkeypatch):
-    for name in metaopt.demo._TASKS:
-        metaopt.tasks.get(name)
-    monkeypatch.setattr(metaopt.demo, "_TASKS", ("china_pixels",))  # the cheaper to compile
-    results = metaopt.demo.run(tmp_path, outer_steps=30)
+def test_a_short_demo_learns_from_random_weights(tmp_path, monkeypatch):
+    one_task = metaopt.Recipe.of(metaopt.demo._RECIPE, {"tasks": "teacher_mlp:varied=false"})
+    monkeypatch.setattr(metaopt.demo, "_RECIPE", one_task)
+    results = metaopt.demo.run(tmp_path, outer_steps=40)
 
     assert not results.failures
     trained, start = map(results.standing, ("meta-trained", "its untrained start"))
-    assert trained.speedup > start.speedup > 1.3
+    assert trained.gap.interval[1] < 1.1 < start.gap.interval[0]
     assert "meta-trained" in (tmp_path / "report.html").read_text()
     assert metaopt.learned.read(tmp_path).provenance["step"] > 0
+
+
+def test_a_folder_of_the_first_demo_keeps_its_recipe(tmp_path):
+    stored = tmp_path / "recipe.toml"
+    assert metaopt.demo._recipe(stored) == metaopt.demo._RECIPE
+    stored.write_text('tasks = ["digits_convnet:varied=false", "china_pixels:varied=false"]')
+    assert metaopt.demo._recipe(stored) == stored
+    stored.write_text('tasks = ["ackley"]')
+    with pytest.raises(metaopt.MetaoptError, match="holds a run with another recipe"):
+        metaopt.demo.run(tmp_path)
