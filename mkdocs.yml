@@ -25,6 +25,7 @@ nav:
       - Stored formats: formats.md
   - Measurements:
       - Leaderboards: leaderboard.md
+      - Recipes: recipes.md
       - Performance: performance.md
       - Accelerators: accelerators.md
   - API:

@@ -15,6 +15,7 @@ import tyro
 SCRIPTS = Path(__file__).parent
 SECTIONS = {
     "pes": ["pes mlp 32", "pes adafac_mlp 32", "pes adafac_mlp 4"],
+    "quick": ["quick adafac_mlp", "quick celo2"],
     "sweep": ["sweep"],
     "update": ["update mlp 32", "update adafac_mlp 32", "update adafac_mlp 4", "update velo 4"],
     "shipped": [

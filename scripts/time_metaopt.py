@@ -43,8 +43,8 @@ def _mlp_flop(name: str, hidden: str) -> int:
     return 2 * int(hidden) * (_ENTRYWISE_INPUTS[name] + int(hidden) + 2)
 
 
-def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
-    """`metaopt train` as a user runs it. Only steps inside an episode are counted."""
+def _train(flags: str) -> Figures:
+    """`metaopt train` with PES, as a user runs it. Only steps inside an episode are counted."""
     devices.configure()
     steps_at_once, outer_steps = (1, 40) if Mesh().on_cpu else (10, 120)
     phases: Figures = collections.defaultdict(float)
@@ -57,8 +57,7 @@ def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
     with tempfile.TemporaryDirectory() as out:
         began = time.time()
         command = (
-            f"train --optimizer {name}:hidden_size={hidden} --tasks fashion8_mlp32 --estimator pes "
-            f"--pairs {pairs} --window 50 --max-horizon 2000 --outer-steps {outer_steps} "
+            f"train {flags} --estimator pes --window 50 --outer-steps {outer_steps} "
             f"--steps-per-dispatch {steps_at_once} --out {out}"
         )
         if cli.main(command.split()):
@@ -70,9 +69,18 @@ def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
     return phases | {
         "first_step_s": points[0].wall_time - began,
         "inner_steps_per_s": sum(point.value for point in steady[1:]) / seconds,
-        "flop": _TASK_FLOP + _TASK_PARAMETERS * _mlp_flop(name, hidden),
         "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
+
+
+def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
+    flags = f"--optimizer {name}:hidden_size={hidden} --tasks fashion8_mlp32 --pairs {pairs}"
+    flop = _TASK_FLOP + _TASK_PARAMETERS * _mlp_flop(name, hidden)
+    return _train(f"{flags} --max-horizon 2000") | {"flop": flop}
+
+
+def quick(name: str) -> Figures:
+    return _train(f"--optimizer {name} --tasks quick --pairs 8 --auto-defaults false")
 
 
 def scaling() -> Figures:
@@ -256,6 +264,7 @@ def machine() -> dict[str, Any]:
 
 MODES: dict[str, Callable[..., Figures]] = {
     "pes": pes,
+    "quick": quick,
     "scaling": scaling,
     "update": update,
     "step_ratio": step_ratio,

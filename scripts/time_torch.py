@@ -49,7 +49,12 @@ def bridged_step(model: nn.Module, opt: base.Optimizer) -> Callable[[], object]:
 
 
 def main(
-    optimizers: tuple[str, ...] = ("adamw:learning_rate=1e-3", "mlp:hidden_size=4", "pretrained"),
+    optimizers: tuple[str, ...] = (
+        "adamw:learning_rate=1e-3",
+        "muon:learning_rate=1e-3",
+        "mlp:hidden_size=4",
+        "pretrained",
+    ),
     rounds: int = 9,
     steps: int = 10,
     layers: int = 10,

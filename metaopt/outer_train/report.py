@@ -55,7 +55,7 @@ def _overview(history: History) -> "Figure":
     figure, points, verdict = page.panels(2, 2, 3.2), history.evaluations, history.verdict
     assert verdict is not None
     gains, signal = figure.axes
-    _plot_gains(gains, "Gain", {point.step: point.gain for point in points})
+    plot_gains(gains, "Gain", {point.step: point.gain for point in points})
     mean, margin = verdict.gain.mean, verdict.gain.high - verdict.gain.mean
     gains.errorbar(verdict.step, mean, margin, fmt="D", color=page.ORANGE, label="on fresh seeds")
     gains.legend(frameon=False)
@@ -71,13 +71,13 @@ def _by_task(history: History) -> "Figure":
     names = list(history.evaluations[0].tasks)
     figure = page.panels(len(names), 3, 2.4)
     for axes, name in zip(figure.axes, names, strict=True):
-        _plot_gains(
+        plot_gains(
             axes, name, {point.step: point.tasks[name].gain for point in history.evaluations}
         )
     return figure
 
 
-def _plot_gains(axes: "Axes", title: str, by_step: dict[int, Gain]) -> None:
+def plot_gains(axes: "Axes", title: str, by_step: dict[int, Gain]) -> None:
     steps = [0, *by_step]
     mean, low, high = np.array([(0, 0, 0), *((g.mean, g.low, g.high) for g in by_step.values())]).T
     axes.axhline(0, color=page.GREY, linewidth=1)
