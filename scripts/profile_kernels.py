@@ -2,7 +2,8 @@
 
     python scripts/profile_kernels.py update mlp 32
 
-Tracing costs about a microsecond a kernel, so it overstates the smallest ones.
+Tracing costs about a microsecond a kernel, so it overstates the smallest ones. The mode `quick`
+runs too many for their trace to fit in memory.
 """
 
 import collections

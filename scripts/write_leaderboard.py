@@ -8,6 +8,7 @@ from metaopt.benchmark.report.markup import markdown
 from metaopt.benchmark.results import merge
 
 ROOT = Path(__file__).parent.parent
+SHIPPED = "pretrained@2", "pretrained@1"
 
 
 def headline(results: Results) -> tables.Table:
@@ -132,6 +133,12 @@ page = [
     "Where a model overfits, 16 trials on one seed can leave more. Retuned for half or twice the "
     "steps,\nMuon does 1% to 2% better on `movielens_factors`, and 8% to 9% better on `ames_mlp`. "
     "The latter\nflatters every other optimizer's mean on `real_test` by about 1%.",
+    section("Other horizons", ["long"], [by_size(read("long"), name) for name in SHIPPED]),
+    "AdamW has only its rate tuned. It ran at one budget only, so there is no speed-up. The ratio "
+    "is of\nfinal training losses: below 1, the shipped optimizer is ahead.",
+    section("Eight times the width", ["wide"], [by_size(read("wide"), name) for name in SHIPPED]),
+    "AdamW has only its rate tuned. `>2.00` means that it was still behind after twice the steps, "
+    "the most that it was given.",
     "## Small tasks, by training loss",
     "Below, **`pretrained` is version 1**, which the commands now need as `pretrained@1`. "
     "Baselines have only\ntheir rate tuned, which flatters it. metaopt 0.1.0 measured these. It "
@@ -142,11 +149,6 @@ page = [
         ["held_out", "celo"],
         [*tables.rankings(held_out), by_task(held_out, "pretrained")],
     ),
-    section("Other horizons", ["long"], [by_size(read("long"), "pretrained")]),
-    "The reference ran at one budget only, so there is no speed-up. The ratio is `pretrained`'s "
-    "final\ntraining loss over AdamW's: below 1, `pretrained` is ahead.",
-    section("Eight times the width", ["wide"], [by_size(read("wide"), "pretrained")]),
-    "`>2.00` means that AdamW was still behind after twice the steps, the most that it was given.",
     section("Every optimizer, on `quick`", ["zoo"], tables.rankings(read("zoo"))),
     "`pretrained` was meta-trained on two of the three `quick` tasks, so its row is no "
     "test\nof generalisation. The others run at their default betas, with only the rate tuned.",
