@@ -12,7 +12,7 @@ __all__ = ["run"]
 
 _RECIPE = Recipe(
     optimizer="celo2:learning_rate=0.02,vector_factor=1,schedule=linear",
-    tasks=["quick:varied=false"],
+    tasks=("quick:varied=false",),
     min_horizon=200,
     max_horizon=200,
 )

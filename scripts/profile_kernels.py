@@ -1,9 +1,10 @@
 """Shows where a mode of `time_metaopt.py` spends its kernels' time on a CPU.
 
     python scripts/profile_kernels.py update mlp 32
+    python scripts/profile_kernels.py outer_step celo2 teacher_mlp
 
-Tracing costs about a microsecond a kernel, so it overstates the smallest ones. The mode `quick`
-runs too many for their trace to fit in memory.
+Tracing costs about a microsecond a kernel, so it overstates the smallest ones. The trace of a whole
+training run does not fit in memory, so take `outer_step` in place of `pes` or `quick`.
 """
 
 import collections

@@ -35,6 +35,7 @@ Figures = dict[str, float]
 
 # fashion8_mlp32, batch 128: the first layer has two products in a step, and the second has three.
 _TASK_FLOP, _TASK_PARAMETERS = 2 * 128 * (2 * 64 * 32 + 3 * 32 * 10), 2410
+_ENDLESS = {"min_horizon": 9000, "max_horizon": 9000}
 _ENTRYWISE_INPUTS = {"mlp": 8, "adafac_mlp": 28, "velo": 30}
 
 
@@ -80,29 +81,40 @@ def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
 
 
 def quick(name: str) -> Figures:
-    return _train(f"--optimizer {name} --tasks quick --pairs 8 --auto-defaults false")
+    flags = f"--optimizer {name} --tasks quick --pairs 8"
+    return _train(f"{flags} --auto-defaults false --evaluate-every 0")
+
+
+def _outer_step(**settings: Any) -> tuple[Callable[[], Any], int]:
+    """One compiled outer step of PES on one task, and its memory: state and scratch."""
+    mesh = Mesh()
+    built = problem.build(None, settings | {"estimator": "pes"} | _ENDLESS)
+    shared, (particles,) = jax.jit(lambda: step.first_state(built, mesh, None, jnp.int32(0)))()
+    shared, particles = mesh.replicate(shared), mesh.shard(particles)
+    arguments = shared, mesh.replicate(built.families[0].data), particles
+    compiled = jax.jit(functools.partial(step.advance, built, mesh, 0)).lower(*arguments).compile()
+    report: Any = compiled.memory_analysis()
+    memory = trees.nbytes(particles) + mesh.size * report.temp_size_in_bytes
+    return lambda: jax.block_until_ready(compiled(*arguments)), memory
+
+
+def outer_step(optimizer: str, task: str) -> Figures:
+    """Short enough for `profile_kernels.py`."""
+    advance, _ = _outer_step(
+        optimizer=optimizer, tasks=task, pairs=2, window=50, auto_defaults=False
+    )
+    return {"outer_step_s": min(timeit.repeat(advance, number=1, repeat=5))}
 
 
 def scaling() -> Figures:
     """An outer step's time and memory (state and scratch), over those of a small one."""
     devices.configure()
     mesh = Mesh()
-    small = {"tasks": "fashion8_mlp32", "pairs": mesh.padded(2), "window": 20}
+    small = {"optimizer": "mlp", "tasks": "fashion8_mlp32", "pairs": mesh.padded(2), "window": 20}
 
     def measure(**changes: Any) -> np.ndarray:
-        settings = {"optimizer": "mlp", "estimator": "pes", "min_horizon": 9000}
-        built = problem.build(None, settings | small | changes | {"max_horizon": 9000})
-        shared, (particles,) = jax.jit(lambda: step.first_state(built, mesh, None, jnp.int32(0)))()
-        shared, particles = mesh.replicate(shared), mesh.shard(particles)
-        arguments = shared, mesh.replicate(built.families[0].data), particles
-        advance = jax.jit(functools.partial(step.advance, built, mesh, 0))
-        compiled = advance.lower(*arguments).compile()
-        seconds = timeit.repeat(
-            lambda: jax.block_until_ready(compiled(*arguments)), number=1, repeat=12
-        )
-        report: Any = compiled.memory_analysis()
-        memory = trees.nbytes(particles) + mesh.size * report.temp_size_in_bytes
-        return np.array([np.median(seconds), memory])
+        advance, memory = _outer_step(**small | changes)
+        return np.array([np.median(timeit.repeat(advance, number=1, repeat=12)), memory])
 
     base, figures = measure(), {}
     larger: dict[str, dict[str, Any]] = {
@@ -265,6 +277,7 @@ def machine() -> dict[str, Any]:
 MODES: dict[str, Callable[..., Figures]] = {
     "pes": pes,
     "quick": quick,
+    "outer_step": outer_step,
     "scaling": scaling,
     "update": update,
     "step_ratio": step_ratio,

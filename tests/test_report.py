@@ -41,12 +41,12 @@ def test_a_log_axis_of_any_span_has_several_ticks(span, base):
 
 def test_a_task_on_which_more_steps_do_not_help_leaves_only_the_speedups():
     results = Results.read(ROOT / "baselines/held_out")
-    before, task = results.standing("pretrained@1"), results.tasks()[0].name
+    before, task = results.standing("pretrained"), results.tasks()[0].name
     reference = results.cell("adamw", task)
     reference.other_budgets = [reference.outcome.model_copy(update={"steps": 400})]
     settings = results.settings.model_copy(update={"search": "full"})
     results = Results(results.record.model_copy(update={"settings": settings}))
-    after = results.standing("pretrained@1")
+    after = results.standing("pretrained")
     others = [speedup.value for name, speedup in before.by_task.items() if name != task]
     assert after.saturated == (task,) and after.gap == before.gap
     assert after.speedup == pytest.approx(np.prod(others) ** (1 / len(others)))
@@ -61,7 +61,9 @@ def test_compute_counts_every_trial():
     trials = [len(results.cell("adamw", task.name).outcome.trials) for task in results.tasks()]
     runs = 1 + 2 * np.array(trials)
     assert (rows["pretrained@1"][0], rows["adamw"][0]) == pytest.approx((1, runs.mean()), rel=0.01)
-    assert rows["pretrained@1"][4] == pytest.approx(rows["pretrained@1"][3] / runs.prod() ** 0.25, 0.01)
+    assert rows["pretrained@1"][4] == pytest.approx(
+        rows["pretrained@1"][3] / runs.prod() ** 0.25, 0.01
+    )
 
 
 def test_every_snippet_of_results_in_format_1_builds_the_optimizer_that_was_measured():
