@@ -29,7 +29,7 @@ def table(histories: dict[str, History], benchmarks: list[Results]) -> tables.Ta
                     name,
                     f"{last.seconds / 60:.1f}",
                     f"{verdict.gain.mean:+.2f} ± {verdict.gain.high - verdict.gain.mean:.2f}",
-                    f"{own['in steps']} ({own['95% CI']})" if "in steps" in own else "-",
+                    f"{own['in steps']} ({own['95% CI']})",
                     by_row["geometric mean"][name],
                     by_row["mean on test data"][name],
                 ]

@@ -132,11 +132,8 @@ def _derivative_by_products(primals: tuple[Layers, Channels], tangents: Tree) ->
     """Backwards, the sums would be a reduction for each weight, which takes minutes to compile."""
 
     def network(layers: Layers, channels: Channels) -> tuple[Channels, Channels]:
-        x = jnp.stack(jnp.broadcast_arrays(*channels))
-        for w, b in layers:
-            hidden, outputs = x, jnp.tensordot(w.T, x, 1) + b.reshape(-1, *[1] * (x.ndim - 1))
-            x = jax.nn.relu(outputs)
-        return list(outputs), list(hidden)
+        outputs, hidden = _last_two_layers(layers, [x[None] for x in channels])
+        return outputs, list(hidden.reshape(-1, *outputs[0].shape))
 
     return jax.jvp(network, primals, tangents)
 
@@ -156,13 +153,19 @@ def _in_one_kernel(layers: Layers, entries: Tree, features: Features, head: Head
 
 
 def _by_products(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
+    outputs, hidden = _last_two_layers(layers, channels)
+    return outputs, hidden.mean(1)
+
+
+def _last_two_layers(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
+    """By matrix products. The hidden one has a row for each unit."""
     shape = jnp.broadcast_shapes(*(x.shape[1:] for x in channels))
     x = jnp.concatenate([jnp.broadcast_to(x, (len(x), *shape)) for x in channels])
     x = x.reshape(len(x), -1)
     for w, b in layers[:-1]:
         x = jax.nn.relu(w.T @ x + b[:, None])
     w, b = layers[-1]
-    return list((w.T @ x + b[:, None]).reshape(-1, *shape)), x.mean(1)
+    return list((w.T @ x + b[:, None]).reshape(-1, *shape)), x
 
 
 def _in_blocks(

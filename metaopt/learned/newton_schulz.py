@@ -14,8 +14,8 @@ _POLISH = (1.875, -1.25, 0.375)
 
 def orthogonalize(matrix: jax.Array, steps: int) -> jax.Array:
     """Pushes a matrix's singular values towards 1, as Muon does."""
-    if matrix.shape[-2] > matrix.shape[-1]:
-        return orthogonalize(matrix.mT, steps).mT
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalize(matrix.T, steps).T
     linear, cubic, quintic = _COEFFICIENTS
 
     def iterate(_: int, x: jax.Array) -> jax.Array:
