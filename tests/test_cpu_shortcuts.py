@@ -99,7 +99,10 @@ def test_every_form_of_the_entrywise_mlp_and_its_gradient(size, width, platform,
         return jax.jit(both)(layers, entries)
 
     ours = route.compiled_for(platform, mlp.apply_layers)
-    assert_close(with_gradient(ours), with_gradient(known), 1e-4, 1e-4)
+    found, expected = with_gradient(ours), with_gradient(known)
+    assert_close(found, expected, 1e-4, 1e-4)
+    (_, hidden), (_, known_hidden) = found[0], expected[0]
+    assert_close(hidden, known_hidden, 1e-4)
 
 
 def test_large_tensors_step_as_small_ones_do(monkeypatch):

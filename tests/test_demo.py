@@ -4,14 +4,14 @@ import metaopt
 
 
 @pytest.mark.slow
-def test_a_short_demo_learns_from_random_weights(tmp_path, monkeypatch):
+def test_a_short_demo_learns_and_beats_tuned_adamw(tmp_path, monkeypatch):
     one_task = metaopt.Recipe.of(metaopt.demo._RECIPE, {"tasks": "teacher_mlp:varied=false"})
     monkeypatch.setattr(metaopt.demo, "_RECIPE", one_task)
     results = metaopt.demo.run(tmp_path, outer_steps=40)
 
     assert not results.failures
     trained, start = map(results.standing, ("meta-trained", "its untrained start"))
-    assert trained.gap.interval[1] < 1.1 < start.gap.interval[0]
+    assert trained.gap.interval[1] < 1 and start.gap.interval[0] > 1.1
     assert "meta-trained" in (tmp_path / "report.html").read_text()
     assert metaopt.learned.read(tmp_path).provenance["step"] > 0
 
