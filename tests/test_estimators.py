@@ -6,7 +6,7 @@ import pytest
 
 from metaopt import MetaoptError, estimators
 from metaopt.estimators import Unroll, influence_balancing
-from metaopt.estimators.base import with_end_loss
+from metaopt.estimators.base import with_end_loss, with_reach
 
 UNBIASED = {
     "pes": {"window": 7},
@@ -127,6 +127,21 @@ def test_full_es_can_keep_only_the_sign():
         1
     ].gradient
     assert gradient.mean() == pytest.approx(np.sqrt(2 / np.pi), rel=0.1)
+
+
+def test_an_entry_that_an_episode_never_reads_gets_none_of_its_noise():
+    """Each episode reads one of two entries, with slopes of 1 and 100."""
+    slopes = jnp.array([1.0, 100.0])
+    unroll = Unroll(
+        lambda theta, key: jax.random.randint(key, (), 0, 2),
+        lambda theta, which, key: (which, ((slopes * theta)[which], True, {})),
+    )
+    masked = with_reach(unroll, lambda theta, which: jnp.arange(2) == which)
+    plain, exact = (
+        estimators.check(estimators.get("full_es"), one, np.zeros(2), max_steps=1, particles=2048)
+        for one in (unroll, masked)
+    )
+    assert exact.unbiased and exact.standard_error[0] < plain.standard_error[0] / 30
 
 
 def test_check_refuses_episodes_that_do_not_end():

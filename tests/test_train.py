@@ -65,6 +65,20 @@ def test_learns_and_leaves_its_files(whole):
         assert [step for step, _ in scalars(whole.out, tag)] == list(range(1, 21))
 
 
+@pytest.mark.parametrize(("sparsity", "share_left"), [(0.25, 0.75), (0.99, 0.01)])
+def test_sparsity_takes_a_share_of_the_rate_off_each_move(sparsity, share_left, tmp_path):
+    """Adam's first step moves each meta-parameter by its rate."""
+    built = problem.build(None, RECIPE)
+    run = train(tmp_path, outer_steps=1, sparsity=sparsity)
+    moves = jax.tree.map(lambda x, first: abs(x - first), run.theta, built.start())
+    assert_close(np.array(jax.tree.leaves(moves)), np.full(2, 0.05 * share_left), atol=1e-5)
+
+
+def test_sparsity_stops_at_the_start(tmp_path):
+    run = train(tmp_path, outer_steps=3, outer_optimizer="sgd:learning_rate=1e-3", sparsity=0.5)
+    assert trees.digest(run.theta) == trees.digest(problem.build(None, RECIPE).start())
+
+
 def test_a_damaged_checkpoint_falls_back_to_the_same_result(whole, copy):
     for path in (copy / "checkpoints/000000020/arrays").rglob("*"):
         if path.is_file():

@@ -44,6 +44,7 @@ OneOrMany = pydantic.BeforeValidator(_listed)
 Count = Annotated[int, pydantic.Field(ge=1, lt=2**31), Numeric]
 Whole = Annotated[int, pydantic.Field(ge=0, lt=2**31), Numeric]
 Positive = Annotated[float, pydantic.Field(gt=0), Numeric]
+Share = Annotated[float, pydantic.Field(ge=0, lt=1), Numeric]
 Metric = Annotated[str, AnyCase]
 Specs = Annotated[tuple[str, ...], pydantic.Field(min_length=1), OneOrMany]
 

@@ -44,8 +44,17 @@ class Unroll(NamedTuple):
     step: Step
 
 
+Reach = Callable[[Tree, Tree], Tree]
+"""`theta, state -> mask`, shaped like theta: false where theta has no effect on this episode."""
+
+
 class _WithEndLoss(Unroll):
     parts: tuple[Step, EndLoss]
+
+
+class _WithReach(Unroll):
+    inner: Unroll
+    reach: Reach
 
 
 def with_end_loss(unroll: Unroll, end_loss: EndLoss) -> Unroll:
@@ -67,7 +76,20 @@ def with_end_loss(unroll: Unroll, end_loss: EndLoss) -> Unroll:
 
 def parts(unroll: Unroll) -> tuple[Step, EndLoss | None]:
     """The step without the end loss, and that loss if there is one."""
+    if isinstance(unroll, _WithReach):
+        return parts(unroll.inner)
     return unroll.parts if isinstance(unroll, _WithEndLoss) else (unroll.step, None)
+
+
+def with_reach(unroll: Unroll, reach: Reach) -> Unroll:
+    """`unroll`, for which ES leaves out the entries of its estimate that would be pure noise."""
+    whole = _WithReach(*unroll)
+    whole.inner, whole.reach = unroll, reach
+    return whole
+
+
+def reach_of(unroll: Unroll) -> Reach | None:
+    return unroll.reach if isinstance(unroll, _WithReach) else None
 
 
 class Estimate(NamedTuple):

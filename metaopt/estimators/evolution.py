@@ -18,7 +18,7 @@ from metaopt._util.control import anywhere
 from metaopt._util.errors import check_count, check_flag, check_positive
 from metaopt._util.packed import Packed
 from metaopt._util.trees import Tree
-from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, parts
+from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, parts, reach_of
 
 
 class Pair(NamedTuple):
@@ -83,8 +83,9 @@ class _Antithetic(Estimator):
         noise, weight = self._noise(fresh, particle)
         thetas = jnp.stack([flat + noise, flat - noise])
         init = jax.jit(unroll.init)  # so that it is traced once
+        reach = reach_of(unroll)
 
-        def run_side(flat_theta: jax.Array, packed: Packed) -> tuple[Packed, _Tally]:
+        def run_side(flat_theta: jax.Array, packed: Packed) -> tuple[Packed, _Tally, Tree]:
             theta = unravel(flat_theta)
             shapes = init.eval_shape(theta, init_key)
             # Restarts happen between windows: inside the loop, vmap would run `init` at every step.
@@ -94,13 +95,14 @@ class _Antithetic(Estimator):
                 lambda: packed.unpack(shapes),
             )
             state, tally = self._run(unroll, theta, state, run_key)
-            return Packed.of(state), tally
+            return Packed.of(state), tally, reach and ravel_pytree(reach(theta, state))[0]
 
-        sides, tally = loops.map_instances(run_side, thetas, particle.sides)
+        sides, tally, reached = loops.map_instances(run_side, thetas, particle.sides)
         steps, diverged = tally.steps.max(), tally.diverged.any()
         sound = jnp.where(tally.diverged, 0.0, tally.loss)
         losses = jnp.where(tally.diverged, sound[::-1] + self.penalty * steps, sound)
-        gradient = unravel(weight * (self._signal(losses[0] - losses[1]) / (2 * self.sigma**2)))
+        used = jnp.where(reached.any(0), weight, 0) if reach else weight
+        gradient = unravel(used * (self._signal(losses[0] - losses[1]) / (2 * self.sigma**2)))
         ended = tally.done.any() | diverged
         pair = Pair(self._carry_over(sides), weight, particle.clock.tick(self.window, ended))
         return pair, Estimate(gradient, losses.mean(), steps, ended, diverged)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import chex
@@ -86,6 +86,11 @@ class Architecture(LearnedOptimizer):
         """Any label that the rule may branch on in Python, such as `view.role`."""
         return None
 
+    @property
+    def _reach(self) -> Callable[[Tree, Tree], Tree] | None:
+        """For a rule that uses only part of theta in a run: `theta, state -> mask` of that part."""
+        return None
+
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
         """Without a layout, a rule sees tensors as they are stored, as published code does."""
         return [Leaf(view, layout is not None, self.kind(view)) for view in read(layout, params)]
@@ -156,6 +161,12 @@ class LearnedState(NamedTuple):
     iteration: jax.Array
     rule: Tree
     """The architecture's own."""
+
+
+def own_state(state: Tree) -> Tree:
+    """The architecture's part of its optimizer's state."""
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, LearnedState))
+    return next(node.rule for node in nodes if isinstance(node, LearnedState))
 
 
 class _Learned(Optimizer):

@@ -13,6 +13,7 @@ from metaopt.outer_train.problem import Problem
 
 _COMPILER_THREADS = 2  # each can take a gigabyte
 _SUITE_SIZE = 5
+_LONG_RUN = 300  # outer steps, over which code that is a tenth faster repays its compiling
 
 _Job = concurrent.futures.Future[jax.stages.Compiled]
 CompileSoon = Callable[[jax.stages.Traced, dict[str, object]], _Job]
@@ -24,10 +25,11 @@ def calibrate(problem: Problem) -> None:
         jax.eval_shape(family.representative().normalize, np.float32(1))
 
 
-def episode_options(problem: Problem, mesh: Mesh) -> dict[str, object]:
+def episode_options(problem: Problem, mesh: Mesh, every_step: bool = False) -> dict[str, object]:
     """For a program that runs one family's episodes."""
+    is_much_used = every_step and problem.recipe.decay_steps >= _LONG_RUN
     return mesh.compiler_options(
-        hurry=len(problem.families) >= _SUITE_SIZE,
+        hurry=len(problem.families) >= _SUITE_SIZE and not is_much_used,
         few_loops=getattr(problem.architecture, "mostly_products", False),
         busy_devices=len(mesh.local_devices),
     )

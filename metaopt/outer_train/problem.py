@@ -15,6 +15,7 @@ from metaopt._util import files, trees
 from metaopt._util.errors import MetaoptError, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
+from metaopt.baselines.schedules import PiecewiseLinear
 from metaopt.estimators import Estimator
 from metaopt.learned import versions, weights
 from metaopt.outer_train import defaults, pins
@@ -146,12 +147,17 @@ def _start(
     return stored.architecture, stored.theta
 
 
+def outer_schedule(recipe: Recipe) -> PiecewiseLinear:
+    rate = recipe.outer_rate
+    if not recipe.decay_steps:
+        return PiecewiseLinear((0,), (rate,))
+    knots = recipe.decay_steps * np.array([0, 0.03, 1]), rate * np.array([0.05, 1, 0.05])
+    return PiecewiseLinear(*(tuple(row.tolist()) for row in knots))
+
+
 def _outer_optimizer(recipe: Recipe) -> Optimizer:
     name, options = specs.parse(recipe.outer_optimizer)
-    rate: Any = recipe.outer_rate
-    if recipe.decay_steps:
-        knots = recipe.decay_steps * np.array([0, 0.03, 1]), rate * np.array([0.05, 1, 0.05])
-        rate = baselines.schedules.PiecewiseLinear(*(tuple(row.tolist()) for row in knots))
+    rate = outer_schedule(recipe) if recipe.decay_steps else recipe.outer_rate
     optimizer = baselines.get(name, **{"learning_rate": rate} | options)
     if optimizer.needs_num_steps or optimizer.gradients_per_step > 1 or optimizer.averages_params:
         raise MetaoptError(

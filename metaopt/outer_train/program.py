@@ -110,7 +110,7 @@ class Program:
     ) -> Callable[[State, list[Tree]], tuple[State, Metrics]]:
         """`step.outer_step` with a program for each family, which a CPU compiles side by side."""
         problem, mesh, shapes = self._problem, self._mesh, self.shapes
-        options = compiling.episode_options(problem, mesh)
+        options = compiling.episode_options(problem, mesh, every_step=True)
         advances, sums = [], []
         with jax.default_matmul_precision(problem.recipe.precision):
             for family, feeder in enumerate(self._feeders):

@@ -12,6 +12,7 @@ from metaopt._config.settings import (
     OneOrMany,
     Positive,
     Settings,
+    Share,
     Specs,
     Whole,
 )
@@ -91,6 +92,9 @@ class Recipe(Settings):
     """Its learning rate."""
     decay_steps: Whole = 0
     """The rate warms up, then falls to a twentieth over this many outer steps; 0 keeps it flat."""
+    sparsity: Share = 0.0
+    """After each step, every meta-parameter moves back towards its start by this share of the rate.
+    Under Adam, one whose meta-gradient is less than this share of its noise stays at its start."""
     balance: bool = True
     """Divides each family's meta-gradient by its running norm, and clips it at three times that."""
     precision: Annotated[Literal["highest", "high", "default"], AnyCase] = "highest"

@@ -13,10 +13,12 @@ from metaopt._util import trees
 from metaopt._util.trees import Tree
 from metaopt.base import OptState
 from metaopt.estimators import Estimate, Unroll
+from metaopt.estimators.base import with_reach
+from metaopt.learned.architecture import Architecture, own_state
 from metaopt.outer_train import noise
-from metaopt.outer_train.episodes import Horizons, episodes
+from metaopt.outer_train.episodes import Episode, Horizons, episodes
 from metaopt.outer_train.imitation import Teacher
-from metaopt.outer_train.problem import Problem
+from metaopt.outer_train.problem import Problem, outer_schedule
 
 _NORM_DECAY = 0.95
 _CLIP = 3.0
@@ -141,6 +143,8 @@ def update(
     _, unflatten = ravel_pytree(shared.outer.params)
     gradient = unflatten(gradients.mean(0))
     outer = problem.outer_optimizer.update(shared.outer, gradient, loss=losses.mean())
+    if problem.recipe.sparsity:
+        outer = outer._replace(params=_towards_the_start(problem, shared, outer.params))
     is_finite = _is_finite((norms, outer.params))
     outer, running = trees.select(is_finite, (outer, running), (shared.outer, shared.running_norms))
 
@@ -162,11 +166,22 @@ def update(
     )
 
 
-def first_state(problem: Problem, mesh: Mesh, theta: Tree, seed: jax.Array) -> State:
+def _towards_the_start(problem: Problem, shared: Shared, trainable: Tree) -> Tree:
+    """The proximal step of an L1 penalty on theta's distance from its start."""
+    start, _ = problem.split(_first_theta(problem, problem.first_theta, shared.seed))
+    most = problem.recipe.sparsity * outer_schedule(problem.recipe)(shared.step, None)
+    return jax.tree.map(lambda x, first: jnp.clip(first, x - most, x + most), trainable, start)
+
+
+def _first_theta(problem: Problem, theta: Tree, seed: jax.Array) -> Tree:
     """Without a `theta`, the seed draws one."""
     if theta is None:
         theta = problem.architecture.init(jax.random.key(seed))
-    trainable, frozen = problem.split(trees.cast_like(theta, theta))
+    return trees.cast_like(theta, theta)
+
+
+def first_state(problem: Problem, mesh: Mesh, theta: Tree, seed: jax.Array) -> State:
+    trainable, frozen = problem.split(_first_theta(problem, theta, seed))
     zero, norms = jnp.zeros((), jnp.int32), jnp.zeros(len(problem.families), jnp.float32)
     shared = Shared(zero, seed, problem.outer_optimizer.init(trainable), frozen, norms, zero)
 
@@ -187,7 +202,7 @@ def _unroll(problem: Problem, family: int, shared: Shared, data: Tree) -> Unroll
     if problem.teacher:
         faded = shared.step / recipe.teacher_steps if recipe.teacher_steps else 0.0
         teacher = Teacher(problem.teacher, jnp.maximum(jnp.float32(1 - faded), 0))
-    return episodes(
+    unroll = episodes(
         problem.families[family],
         data,
         lambda trainable: problem.architecture.opt_fn(problem.join(trainable, shared.frozen)),
@@ -195,6 +210,17 @@ def _unroll(problem: Problem, family: int, shared: Shared, data: Tree) -> Unroll
         horizons,
         teacher,
     )
+    # Beside a teacher, the state may be that of two learned optimizers.
+    if teacher or not isinstance(problem.architecture, Architecture):
+        return unroll
+    if not (reach := problem.architecture._reach):
+        return unroll
+
+    def trainable_reach(trainable: Tree, episode: Episode) -> Tree:
+        theta = problem.join(trainable, shared.frozen)
+        return problem.split(reach(theta, own_state(episode.opt_state)))[0]
+
+    return with_reach(unroll, trainable_reach)
 
 
 def _keys(shared: Shared, family: int, step: int | jax.Array, indices: jax.Array) -> jax.Array:
