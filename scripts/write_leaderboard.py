@@ -124,8 +124,9 @@ page = [
     "distributes them\n(branch `celo2`, commit faf6fcb), transposed to the published Flax layout "
     "and [imported](learned.md#published-weights).\nIts rate, decay and AdamW's rate on vectors "
     "are tuned, on the same budget as the baselines.",
-    "On the real tasks, every step is timed on the processor that is named. The losses of all but "
-    "`pretrained@2`\nwere [reused](benchmarking.md) from runs on an AMD EPYC.",
+    "On the real tasks, each step is timed in turns with Muon's. That of `pretrained@2`, and "
+    "AdamW's on `real_test`,\nwas timed on a slower EPYC than the rest: compare their ratios, and "
+    "not their seconds.",
     section("Real tasks, for final figures", ["real_test"], real(test)),
     section("Real tasks, for choosing designs", ["real_valid"], real(valid)),
     "Of NorMuon, KL-Shampoo and SPlus, the one with the lowest loss here goes on to `real_test`.",

@@ -36,7 +36,7 @@ def test_a_name_without_a_version_stays_version_1():
     assert names("meta_train") == names("meta_train@1")
     assert not names("meta_train@2") & names("meta_train@1")
     assert {name.partition("_")[0] for name in names("meta_train@2")} == {
-        *("plentiful", "scarce", "tuned")
+        *("plentiful", "scarce", "long", "tuned")
     }
     with pytest.raises(MetaoptError, match="no version 3; it has 1, 2"):
         tasks.suite("meta_train@3")
@@ -76,7 +76,7 @@ def test_members_span_their_ranges_and_some_state_no_facts():
         return task.own, task.facts(task.num_steps)
 
     own, facts = jax.device_get(jax.jit(jax.vmap(drawn))(jax.random.split(KEY, 2000)))
-    assert own.num_steps.min() == 40 and 590 < own.num_steps.max() <= 600
+    assert own.num_steps.min() == 80 and 590 < own.num_steps.max() <= 600
     assert own.sensitivity.min() < 0.02 and own.sensitivity.max() > 50
     assert set(own.batch_divisor) == {1, 2, 4} and set(own.activation) == {0, 1, 2}
     shares = np.mean([own.sensitivity == 1, own.residual, own.normalized, *np.isnan(facts)], 1)
@@ -94,7 +94,7 @@ def test_rescaled_weights_are_the_same_model_and_other_wiring_is_not():
         )
 
 
-@pytest.mark.parametrize("name", ["tuned_domain", "tuned_lora"])
+@pytest.mark.parametrize("name", ["tuned_domain", "tuned_domain_lora"])
 def test_a_start_knows_its_old_domain_better_than_the_new_one(name):
     task = member(name, sensitivity=30.0)
     old, new = first_loss(task, tasks.get(catalog.PRETRAINING["text"]).data), first_loss(task)

@@ -9,7 +9,9 @@ from helpers import PLAIN, assert_close, random_theta, random_tree, trajectory
 from metaopt import Layout, MetaoptError, baselines, learned, load, tasks, train
 from metaopt._run import inner
 from metaopt._util import trees
+from metaopt.learned.newton_schulz import orthogonalize_whitened
 from metaopt.learned.whitened import whitening
+from metaopt.learned.whitened.controller import Outputs
 from metaopt.outer_train import problem
 
 KEY = jax.random.key(0)
@@ -48,10 +50,12 @@ def test_the_first_step_of_a_vector_is_as_the_equations_say():
     g = grad / np.sqrt(np.mean(grad**2))
     damping = 2 / (1 + np.exp(2)) + 0.002
     direction = g / np.sqrt(g**2 + damping**2)
-    rate = 0.5 * (1 - np.exp(-1 / 3)) / np.sqrt(100)
+    rate = 0.5 * (1 - np.exp(-1 / 4)) / np.sqrt(100)
     length = rate * np.sqrt(np.sum(weights**2 + 0.3**2))
     expected = weights - length * direction / np.linalg.norm(direction)
-    assert_close(trajectory(untrained(), weights, grad[None], 100)[0], expected)
+    assert_close(trajectory(untrained(fine_tuning=False), weights, grad[None], 100)[0], expected)
+    tuned = trajectory(untrained(fine_tuning=True), weights, grad[None], 100)[0]
+    assert_close(tuned - weights, (expected - weights) * np.exp(-3), rtol=1e-3, atol=1e-6)
 
 
 def test_the_scale_of_the_loss_changes_no_step():
@@ -148,6 +152,50 @@ def test_fine_tuning_is_guessed_from_the_weights_unless_it_is_stated(draw, vecto
         assert memory_of(state).fine_tuning == expected
 
 
+@pytest.mark.parametrize(
+    ("names", "stated", "expected"),
+    [
+        ("wv", {"epochs": 0.5, "fine_tuning": False}, {"plentiful": 1}),
+        ("wv", {"epochs": 2, "fine_tuning": False}, {"plentiful": 0.5, "scarce": 0.5}),
+        ("wv", {"epochs": 30, "fine_tuning": False}, {"scarce": 1}),
+        ("wv", {"fine_tuning": False}, {"unknown": 1}),
+        ("wv", {"epochs": 30}, {"tuned": 1}),
+        ("ab", {}, {"adapted": 1}),
+        ("ab", {"fine_tuning": False}, {"unknown": 1}),
+        ("abwv", {}, {"adapted": 1}),  # beside the frozen model
+    ],
+)
+def test_the_regime_follows_from_the_facts_and_the_first_weights(names, stated, expected):
+    shapes = {"w": (32, 32), "v": (32,), "a": (32, 2), "b": (2, 32)}
+    params = {k: x * (k != "b") for k, x in random_tree({k: shapes[k] for k in names}).items()}
+    grads = {k: np.full_like(x, k in names[:2]) for k, x in params.items()}
+    optimizer = untrained(**stated)
+    state = jax.jit(lambda: optimizer.update(optimizer.init(params, num_steps=9), grads))()
+    regimes = memory_of(state).regimes
+    assert {k: float(x) for k, x in regimes._asdict().items() if x} == pytest.approx(expected)
+
+
+def test_a_regime_has_its_own_readout():
+    architecture = learned.get("whitened")
+    theta = jax.tree.map(np.array, architecture.init(KEY))
+    theta["readout"]["w"][0, len(Outputs._fields)] = np.log(3)  # the constant, to scarce's rate
+    params, grads = {"b": np.zeros(3, "float32")}, random_tree({"b": (3,)}, 1, (1,))
+
+    def first_step(epochs):
+        optimizer = learned.get("whitened", epochs=epochs).opt_fn(theta)
+        return trajectory(optimizer, params, grads, 100)["b"]
+
+    assert_close(first_step(1), trajectory(untrained(), params, grads, 100)["b"])
+    assert_close(first_step(4), 3 * first_step(1))
+
+
+def test_sharpness_goes_from_keeping_the_singular_values_to_levelling_them():
+    matrix = np.diag(np.float32([1, 0.5, 0.1]))
+    blunt, sharp = (np.diag(orthogonalize_whitened(matrix, 3, np.float32(s))) for s in (1e-3, 1))
+    assert_close(blunt / blunt[0], np.diag(matrix), rtol=1e-3)
+    assert_close(sharp, np.ones(3), atol=0.03)
+
+
 def forty_rows():
     return tasks.from_arrays(
         init=lambda key: jnp.zeros(2),
@@ -182,6 +230,14 @@ def test_weights_that_never_met_unknown_epochs_ask_for_them(tmp_path):
     jax.eval_shape(lambda: inner.start(task, run.optimizer, task.init(KEY), 10))
 
 
+@pytest.mark.slow
+def test_meta_training_moves_only_the_readout_of_the_regime_that_it_meets(tmp_path):
+    keys = {"tasks": forty_rows(), "estimator": "full_es", "pairs": 2, "outer_steps": 2}
+    theta = train(out=tmp_path, optimizer="whitened", **PLAIN | keys).theta
+    by_regime = np.reshape(theta["readout"]["w"], (-1, 5, len(Outputs._fields)))
+    assert by_regime.all((0, 2)).tolist() == by_regime.any((0, 2)).tolist() == [0, 0, 0, 1, 0]
+
+
 @pytest.mark.parametrize(
     ("optimizer", "task", "expected"),
     [
@@ -196,7 +252,7 @@ def test_which_runs_always_tell_the_epochs(optimizer, task, expected):
     assert problem.always_tells_epochs(built) == expected
 
 
-def test_a_fact_reaches_the_step_only_through_the_network():
+def test_the_epochs_reach_the_step_only_through_the_network():
     params, grads = random_tree({"w": (3, 3)}), random_tree({"w": (3, 3)}, 1, steps=(2,))
 
     def differ(network):

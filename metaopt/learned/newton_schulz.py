@@ -26,18 +26,23 @@ def orthogonalize(matrix: jax.Array, steps: int) -> jax.Array:
     return jax.lax.fori_loop(0, steps, iterate, matrix / length)
 
 
-def orthogonalize_whitened(matrix: jax.Array, steps: int) -> jax.Array:
+def orthogonalize_whitened(
+    matrix: jax.Array, steps: int, sharpness: jax.Array | None = None
+) -> jax.Array:
     """The same in fewer steps, for the singular values above about a twentieth of the largest.
 
     It divides by the Schatten 8-norm, which the first step gives for free. Unlike the Frobenius
-    norm, that stays close to the largest singular value at any width.
+    norm, that stays close to the largest singular value at any width. A `sharpness` below 1
+    multiplies the result of that division. Towards 0, the singular values keep their ratios.
     """
     if len(matrix) > matrix.shape[1]:
-        return orthogonalize_whitened(matrix.T, steps).T
+        return orthogonalize_whitened(matrix.T, steps, sharpness).T
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     for step, (linear, cubic, quintic) in enumerate((*_MINIMAX, *[_POLISH] * steps)[:steps]):
         gram = matrix @ matrix.T
         gram, square, scale = (gram, gram @ gram, 1.0) if step else _normalized_powers(gram)
+        if sharpness is not None and not step:
+            gram, square, scale = sharpness**2 * gram, sharpness**4 * square, sharpness * scale
         matrix = (scale * (linear * identity + cubic * gram + quintic * square)) @ matrix
     return matrix
 

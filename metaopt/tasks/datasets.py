@@ -63,14 +63,14 @@ def _digits() -> Splits:
     return split({"x": (x / 16).astype(np.float32).reshape(-1, 8, 8, 1), "y": y.astype(np.int32)})
 
 
-def _jittered_digits() -> Splits:
+def jittered_digits(noise: float = 0.35) -> Splits:
     """Shifted, noisy copies, which cannot be memorised. Copies stay in their own split."""
     rng, splits = np.random.RandomState(0), {}
     for name, rows in _digits().items():
         canvases = np.pad(rows["x"], ((0, 0), (4, 4), (4, 4), (0, 0)))
         x = np.concatenate([canvases[:, i : i + 12, j : j + 12] for i, j in np.ndindex(4, 4)])
         order = rng.permutation(len(x))
-        x = x + 0.35 * rng.randn(*x.shape).astype(np.float32)
+        x = x + noise * rng.randn(*x.shape).astype(np.float32)
         splits[name] = {"x": x[order], "y": np.tile(rows["y"], 16)[order]}
     return splits
 
@@ -82,7 +82,7 @@ def _table(name: str, regression: bool = False) -> Splits:
 
 
 DIGITS = Dataset("digits", _digits, (8, 8, 1), 10)
-JITTERED_DIGITS = Dataset("jittered_digits", _jittered_digits, (12, 12, 1), 10)
+JITTERED_DIGITS = Dataset("jittered_digits", jittered_digits, (12, 12, 1), 10)
 CANCER = Dataset("breast_cancer", lambda: _table("breast_cancer"), (30,), 2)
 WINE = Dataset("wine", lambda: _table("wine"), (13,), 3)
 DIABETES = Dataset("diabetes", lambda: _table("diabetes", regression=True), (10,), 1)

@@ -15,18 +15,20 @@ def _correlated(rng: np.random.RandomState, rows: int, size: int) -> np.ndarray:
     return standardize(rng.randn(rows, size) @ mixing)
 
 
-def _teacher(seed: int, inputs: int, outputs: int, classify: bool) -> Splits:
+def _teacher(seed: int, inputs: int, outputs: int, classify: bool, rows: int) -> Splits:
     rng = np.random.RandomState(seed)
-    hidden = x = _correlated(rng, _ROWS, inputs)
+    hidden = x = _correlated(rng, rows, inputs)
     for size in (24, 24):
         hidden = np.tanh(standardize(hidden @ rng.randn(hidden.shape[1], size)) + rng.randn(size))
     y = standardize(hidden @ rng.randn(24, outputs))
     return split({"x": x, "y": y.argmax(1).astype(np.int32) if classify else y})
 
 
-def teacher(seed: int, inputs: int, outputs: int, classify: bool = False) -> Dataset:
+def teacher(
+    seed: int, inputs: int, outputs: int, classify: bool = False, rows: int = _ROWS
+) -> Dataset:
     """The outputs of a fixed random network."""
-    load = functools.partial(_teacher, seed, inputs, outputs, classify)
+    load = functools.partial(_teacher, seed, inputs, outputs, classify, rows)
     return Dataset(f"teacher{seed}", load, (inputs,), outputs)
 
 

@@ -1,22 +1,23 @@
 """The learned part of `whitened`: from each tensor's `Signals` to the `Controls` of its step."""
 
-import functools
 from typing import NamedTuple
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from metaopt._util.trees import Tree
 from metaopt.learned.whitened import signals
-from metaopt.learned.whitened.signals import TINY, Memory, Signals, Tensors, Time
+from metaopt.learned.whitened.signals import TINY, Memory, Regimes, Signals, Tensors, Time
 
 _NETWORK_SCALE = 0.5  # so that a perturbation of theta moves each output by about twice its size
+_FINE_TUNING_LOG_RATE = -3.0
 _MOST_AFTER_THE_END = 0.01  # of the peak rate
 
 
 class Outputs(NamedTuple):
-    """With all at 0, the rule has hand-set values that suit training from scratch."""
+    """With all at 0, the rule has hand-set values that suit plentiful data."""
 
     rate: jax.Array
     log_gain: jax.Array
@@ -31,6 +32,12 @@ class Outputs(NamedTuple):
     damping: jax.Array
     centering: jax.Array
     again: jax.Array
+    sharpness: jax.Array
+
+
+# The loss depends little on most settings. Larger units let ES see them beside the rate.
+_SMALL_UNITS = {"rate": 1.0, "log_gain": 1.0, "pull": 0.7, "decay": 1.5, "alpha": 1.5}
+_UNITS = np.array([_SMALL_UNITS.get(name, 2.0) for name in Outputs._fields], np.float32)
 
 
 class Controls(NamedTuple):
@@ -49,6 +56,7 @@ class Controls(NamedTuple):
     damping: jax.Array
     centering: jax.Array
     again: jax.Array
+    sharpness: jax.Array
 
     def resting(self, is_idle: jax.Array) -> "Controls":
         """Or a tensor without a gradient would take whole steps along its old momentum."""
@@ -56,29 +64,39 @@ class Controls(NamedTuple):
         return self._replace(**{name: jnp.where(is_idle, 0, getattr(self, name)) for name in moves})
 
 
-def _network(x: jax.Array, hidden_size: int) -> jax.Array:
-    """A linear map, beside one hidden layer. It starts at zero."""
+def _network(x: jax.Array, regimes: jax.Array, hidden_size: int) -> jax.Array:
+    """A readout for each regime, of the signals and one hidden layer. It starts at zero."""
     hidden = jnp.tanh(hk.Linear(hidden_size, name="hidden")(x))
-    readout = hk.Linear(len(Outputs._fields), with_bias=False, w_init=jnp.zeros, name="readout")
-    return _NETWORK_SCALE * readout(jnp.concatenate([x, hidden], -1))
+    size = len(regimes) * len(Outputs._fields)
+    readout = hk.Linear(size, with_bias=False, w_init=jnp.zeros, name="readout")
+    by_regime = readout(jnp.concatenate([x, hidden], -1)).reshape(len(x), len(regimes), -1)
+    return _NETWORK_SCALE * regimes @ by_regime
 
 
 def first_theta(key: jax.Array, hidden_size: int, has_network: bool) -> Tree:
-    theta = {"constants": jnp.zeros((len(signals.ROLES), len(Outputs._fields)), jnp.float32)}
-    if has_network:
-        example = jnp.zeros((1, len(Signals._fields)), jnp.float32)
-        theta["network"] = hk.transform(_network).init(key, example, hidden_size)
-    return theta
+    if not has_network:
+        return {"constants": jnp.zeros((len(signals.ROLES), len(Outputs._fields)), jnp.float32)}
+    x = jnp.zeros((1, len(Signals._fields)), jnp.float32)
+    regimes = jnp.zeros(len(Regimes._fields), jnp.float32)
+    return hk.transform(_network).init(key, x, regimes, hidden_size)
 
 
 def outputs(theta: Tree, tensors: Tensors, memory: Memory, time: Time) -> Outputs:
-    """A constant for each role, plus what the network makes of the signals."""
-    values = tensors.roles.T @ theta["constants"]
-    if "network" in theta:
+    """What the network makes of the signals. Without it, a constant for each role."""
+    if "constants" in theta:
+        values = tensors.roles.T @ theta["constants"]
+    else:
         x = jnp.stack(jnp.broadcast_arrays(*signals.measure(tensors, memory, time)), 1)
-        apply = functools.partial(hk.transform(_network).apply, theta["network"], None)
-        values += apply(x, len(theta["network"]["hidden"]["b"]))
-    return Outputs(*values.T)
+        regimes, hidden_size = jnp.stack(memory.regimes), len(theta["hidden"]["b"])
+        values = hk.transform(_network).apply(theta, None, x, regimes, hidden_size)
+    return Outputs(*(values * _UNITS).T)
+
+
+def in_use(theta: Tree, regimes: Regimes) -> Tree:
+    """A mask of theta, without the readouts of the regimes that the run is not in."""
+    mask = jax.tree.map(lambda x: jnp.ones(x.shape, bool), theta)
+    mask["readout"]["w"] &= jnp.repeat(jnp.stack(regimes) > 0, len(Outputs._fields))
+    return mask
 
 
 def next_log_gain(o: Outputs, memory: Memory, time: Time) -> jax.Array:
@@ -91,11 +109,14 @@ def control(
 ) -> Controls:
     is_matrix, is_over = 1 - tensors.is_vector, time.step > time.horizon
     remaining = jnp.minimum(1 - time.progress, jnp.where(is_over, _MOST_AFTER_THE_END, 1))
-    schedule = -jnp.expm1(-time.step / 3) * remaining * jax.lax.rsqrt(time.horizon)
+    warm_up = -jnp.expm1(-time.step / (3 + time.horizon / 100))
+    schedule = warm_up * remaining * jax.lax.rsqrt(time.horizon)
     # Where the gradient falls, little is left to do, and the step may follow it down.
     shrink = 2 * jax.nn.sigmoid(o.shrink - 2) * jax.nn.relu(memory.gradient_fall(tensors))
+    log_rate = o.rate + memory.log_gain - shrink
+    log_rate += _FINE_TUNING_LOG_RATE * memory.regimes.tuned
     # The step's RMS, over that of the weights.
-    rate = step_size * schedule * jnp.exp(jnp.minimum(o.rate + memory.log_gain - shrink, 3))
+    rate = step_size * schedule * jnp.exp(jnp.minimum(log_rate, 3))
     rate *= 1 - 0.5 * tensors.is_vector
     size, first_size = memory.size + tensors.floor, memory.first_size + tensors.floor
     lag_alpha = jnp.minimum(20 / time.horizon * jnp.exp(o.lag_alpha), 0.5)
@@ -114,4 +135,5 @@ def control(
         damping=2 * jax.nn.sigmoid(o.damping - 2) + 0.002,
         centering=jax.nn.sigmoid(o.centering + 2),
         again=0.6 * jnp.exp(o.again),
+        sharpness=jax.nn.sigmoid(o.sharpness + 1.5),
     )

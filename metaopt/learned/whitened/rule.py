@@ -4,7 +4,7 @@
     P    = E P E                      E = 1 + whitening_alpha (1 - B B' - damping P)
                                       B = (A - centering M) / sqrt(outputs)
     M    = M + alpha (A - M)
-    D    = (1 + again P) orthogonalize(M + gradient_share A)
+    D    = (1 + again P) orthogonalize(M + gradient_share A, sharpness)
     step = length D / |D| + decay W + pull lag          lag: W, less a running average of W
 
 P tends to the inverse root of the covariance of G's rows, without any decomposition. Centering
@@ -15,7 +15,7 @@ other name, for each tensor and step.
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -66,7 +66,7 @@ class Whitened(Architecture):
         weight_decay: Beyond its own decay: at 1, a matrix shrinks by a factor of e over the run.
     """
 
-    hidden_size: Width = 8
+    hidden_size: Width = 4
     network: Flag = True
     ns_steps: Depth = 2
     epochs: Positive | None = None
@@ -85,6 +85,12 @@ class Whitened(Architecture):
 
     def kind(self, view: View) -> Hashable:
         return view.role == "embedding" and view.inputs > 1  # one row is pooled with the vectors
+
+    @property
+    def _reach(self) -> Callable[[Tree, WhitenedState], Tree] | None:
+        if not self.network:
+            return None
+        return lambda theta, state: controller.in_use(theta, state.memory.regimes)
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
         return [Leaf(view, True, self.kind(view)) for view in read(layout or Layout(), params)]
@@ -144,7 +150,7 @@ class Whitened(Architecture):
         momentum = old.momentum + c.alpha * (a - old.momentum)
         d = momentum + c.gradient_share * a
         if p is not None:
-            d = orthogonalize_whitened(d, self.ns_steps)
+            d = orthogonalize_whitened(d, self.ns_steps, c.sharpness)
             d += c.again * whitening.apply(p, d)
         sums = sum_each_by_rows([a * a, momentum**2, d * d, g * d])
         power, momentum_power, d_squared, slope = sums

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from metaopt.layout import Layout
-from metaopt.tasks import datasets, generated
+from metaopt.tasks import generated
 from metaopt.tasks import models as m
 from metaopt.tasks.losses import cross_entropy, squared_error
 from metaopt.tasks.sampled import data
@@ -24,71 +24,94 @@ _images = partial(
     Sampled,
     model=partial(m.convnet, channels=(8, 16), head=(32,)),
     loss=cross_entropy,
-    batch_size=24,
+    batch_size=32,
     layout=Layout(heads=["linear_1"]),
 )
 # Some families declare no layout, since many users do not.
 _regress = partial(Sampled, loss=squared_error)
 _WIDE_MLP = partial(m.wired_mlp, size=48, depth=2)
 
-_SCARCE = 3.0, 100.0
-_FINE_TUNING: dict[str, Any] = {
-    "epochs": (0.2, 10.0),
-    "fewest_steps": 25,
-    "num_steps": 250,
-    "rescaling": 30.0,
+_SCARCE: dict[str, Any] = {"epochs": (3.0, 50.0)}
+# Small models with many rows, so that a long run is cheap and need not repeat its data.
+_LONG: dict[str, Any] = {
+    "model": partial(m.wired_mlp, size=24, depth=2),
+    "batch_size": 32,
+    "epochs": (0.2, 60.0),
+    "fewest_steps": 600,
+    "num_steps": 10_000,
 }
+_MANY_ROWS = 400_000
+
+_tuned = partial(_text, epochs=(0.2, 10.0), fewest_steps=30, num_steps=250)
+_fully = partial(_tuned, start=Start("text", "linear_3"), rescaling=60.0)
+_adapted = partial(_tuned, start=Start("text", "linear_3", lora_rank=4), rescaling=5.0, layout=None)
 
 FAMILIES = {
-    "plentiful_characters": _text(data.MANUAL),
+    "plentiful_characters": _text(data.MANUAL, batch_size=16, num_steps=800),
     "plentiful_words": _text(
-        data.WORDS, model=partial(_TRANSFORMER, size=24, embedding_stddev=0.05)
+        data.WORDS, model=partial(_TRANSFORMER, size=24, embedding_stddev=0.05), batch_size=16
     ),
-    "plentiful_gru": _text(generated.MARKOV, model=partial(m.gru, size=24), layout=None),
-    "plentiful_images": _images(datasets.JITTERED_DIGITS),
+    "plentiful_gru": _text(
+        generated.MARKOV, model=partial(m.gru, size=24), batch_size=16, layout=None
+    ),
+    "plentiful_images": _images(data.SHIFTED_DIGITS),
     "plentiful_table": _regress(
-        generated.teacher(22, 24, 4), partial(m.wired_mlp, size=32, depth=3), noise=(0.01, 0.5)
+        generated.teacher(22, 24, 4, rows=100_000),
+        partial(m.wired_mlp, size=32, depth=3),
+        noise=(0.01, 0.5),
     ),
     "plentiful_low_rank": _regress(
         data.LOW_RANK,
         partial(m.low_rank, rank=8),
         batch_size=32,
         noise=(1e-4, 0.5),
+        fewest_steps=40,
         num_steps=1500,
         layout=Layout(heads=["linear"]),
     ),
-    "scarce_characters": _text(data.MANUAL, epochs=(3.0, 40.0)),
-    "scarce_images": _images(datasets.JITTERED_DIGITS, epochs=_SCARCE, noise=(0.003, 0.1)),
+    "scarce_characters": _text(data.MANUAL, epochs=(3.0, 30.0), num_steps=500),
+    "scarce_images": _images(data.SHIFTED_DIGITS, noise=(0.002, 0.1), **_SCARCE),
     "scarce_classes": Sampled(
         generated.teacher(23, 32, 8, classify=True),
         _WIDE_MLP,
         cross_entropy,
-        epochs=_SCARCE,
         noise=(0.003, 0.2),
+        **_SCARCE,
     ),
     "scarce_table": _regress(
         generated.teacher(24, 32, 1),
         _WIDE_MLP,
-        epochs=_SCARCE,
         noise=(0.03, 0.7),
         layout=Layout(heads=["linear_2"]),
+        **_SCARCE,
     ),
     "scarce_ratings": _regress(
         data.RATINGS,
         partial(m.factorization, rows=256, size=12),
         batch_size=512,
         epochs=(3.0, 30.0),
-        noise=(0.2, 1.5),
+        noise=(0.3, 2.5),
         layout=Layout(embeddings=["left", "right"]),
     ),
-    "tuned_task": _text(data.TWO_AHEAD, start=Start("text", "linear_3"), **_FINE_TUNING),
-    "tuned_domain": _text(data.DESCRIPTIONS, start=Start("text", "linear_3"), **_FINE_TUNING),
-    "tuned_lora": _text(
-        data.DESCRIPTIONS, start=Start("text", "linear_3", lora_rank=4), layout=None, **_FINE_TUNING
+    "long_table": _regress(
+        generated.teacher(25, 8, 2, rows=_MANY_ROWS), noise=(0.003, 0.3), **_LONG
     ),
-    "tuned_images": _images(
-        data.TRANSPOSED_DIGITS, start=Start("images", "linear_1", has_new_head=True), **_FINE_TUNING
+    "long_classes": Sampled(
+        generated.teacher(26, 16, 8, classify=True, rows=_MANY_ROWS),
+        loss=cross_entropy,
+        noise=(0.001, 0.2),
+        layout=Layout(heads=["linear_2"]),
+        **_LONG,
     ),
+    "tuned_task": _fully(data.TWO_AHEAD),
+    "tuned_domain": _fully(data.DESCRIPTIONS),
+    "tuned_images": _fully(
+        data.TRANSPOSED_DIGITS,
+        **_images.keywords,
+        start=Start("images", "linear_1", has_new_head=True),
+    ),
+    "tuned_task_lora": _adapted(data.TWO_AHEAD),
+    "tuned_domain_lora": _adapted(data.DESCRIPTIONS),
 }
 
 PRETRAINING = {"text": "plentiful_characters", "images": "plentiful_images"}

@@ -51,7 +51,7 @@ def _two_ahead() -> Splits:
 
 
 def _transposed_digits() -> Splits:
-    splits = datasets.JITTERED_DIGITS.load()
+    splits = SHIFTED_DIGITS.load()
     return {split: rows | {"x": rows["x"].swapaxes(1, 2).copy()} for split, rows in splits.items()}
 
 
@@ -78,6 +78,8 @@ MANUAL = _shuffled(datasets.ascii_text("python_manual", datasets.python_manual, 
 DESCRIPTIONS = _shuffled(datasets.ascii_text("descriptions", _data_set_descriptions, _CONTEXT))
 TWO_AHEAD = dataclasses.replace(MANUAL, load=_two_ahead)
 WORDS = _shuffled(Dataset("manual_words", _words, (8,), _WORDS, np.int32))
-TRANSPOSED_DIGITS = dataclasses.replace(datasets.JITTERED_DIGITS, load=_transposed_digits)
+# With little noise, a few hundred rows teach a model something, as on real scarce data.
+SHIFTED_DIGITS = Dataset("shifted_digits", lambda: datasets.jittered_digits(0.05), (12, 12, 1), 10)
+TRANSPOSED_DIGITS = dataclasses.replace(SHIFTED_DIGITS, load=_transposed_digits)
 LOW_RANK = Dataset("low_rank", _low_rank, (24,), 16)
 RATINGS = Dataset("sparse_ratings", _sparse_ratings, (2,), 1, np.int32)

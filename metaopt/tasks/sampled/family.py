@@ -18,7 +18,7 @@ from metaopt.tasks.sampled.starts import Start
 
 Range = tuple[float, float]
 
-_FEWEST_ROWS = 48
+_FEWEST_ROWS, _SENSITIVITY_SPAN = 48, 30
 _SHARE_RESCALED, _SHARE_UNTOLD = 0.25, 0.3
 
 
@@ -47,15 +47,15 @@ class Sampled(supervised.Supervised):
 
     num_steps: int = 600
     """The most that a member takes."""
-    fewest_steps: int = 40
-    epochs: Range = (0.2, 2.0)
+    fewest_steps: int = 80
+    epochs: Range = (0.1, 1.5)
     noise: Range | None = None
     """The deviation of a real target's error, or the share of wrong labels. A row keeps its own."""
     start: Start | None = None
-    rescaling: float = 10.0
+    rescaling: float = 4.0
     """From scratch, a quarter of the members store their weights up to this many times too large
-    or too small. In fine-tuning, a change of the weights counts up to this many times, as in a
-    wide model, whose weights need only move a little."""
+    or too small. In fine-tuning, a change of the weights counts from a thirtieth of this to this
+    many times, as in a wide model, whose weights need only move a little."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,7 +76,7 @@ class Sampled(supervised.Supervised):
 
     def _within_ranges(self, steps: Any, epochs: Any, noise: Any, sensitivity: Any) -> Values:
         """Each argument says how far through its range, from 0 to 1."""
-        least_sensitivity = 1.0 if self.start else 1 / self.rescaling
+        least_sensitivity = self.rescaling / _SENSITIVITY_SPAN if self.start else 1 / self.rescaling
         return Values(
             num_steps=log_uniform(steps, self.fewest_steps, self.num_steps) // 1,
             epochs=log_uniform(epochs, *self.epochs),
@@ -93,7 +93,7 @@ class Sampled(supervised.Supervised):
             return ()
         unit = iter(jax.random.uniform(key, (13,), jnp.float32))
         values = self._within_ranges(next(unit), next(unit), next(unit), next(unit))._replace(
-            batch_divisor=2 ** jnp.int32(3 * next(unit) ** 2),  # 1 more often than 2 or 4
+            batch_divisor=2 ** jnp.int32(3 * next(unit) ** 4),  # 1 three times in four
             first_row=next(unit),
             tells_epochs=next(unit) > _SHARE_UNTOLD,
             tells_fine_tuning=next(unit) > _SHARE_UNTOLD,
@@ -102,7 +102,7 @@ class Sampled(supervised.Supervised):
             return values
         return values._replace(
             sensitivity=jnp.where(next(unit) < _SHARE_RESCALED, values.sensitivity, 1.0),
-            init_scale=log_uniform(next(unit), 0.3, 1.5),
+            init_scale=log_uniform(next(unit), 0.4, 1.5),
             activation=jnp.int32(next(unit) * 4) % 3,  # ReLU half of the time
             normalized=next(unit) < 0.5,
             residual=next(unit) < 0.5,
