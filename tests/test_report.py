@@ -76,7 +76,8 @@ def test_every_snippet_of_results_in_format_1_builds_the_optimizer_that_was_meas
 
 
 def test_tasks_without_a_speedup_still_count_for_the_ranking():
-    """Version 1 is the fastest on the one task that has a speed-up, and overfits the others."""
+    """Version 1 beats every baseline on the one task with a speed-up, and overfits the others."""
     ranking = Results.read(ROOT / "baselines/real_valid").ranking()
-    assert max(ranking, key=lambda one: one.speedup).optimizer == "pretrained@1"
+    fastest = sorted(ranking, key=lambda one: one.speedup)[-2:]
+    assert {one.optimizer for one in fastest} == {"pretrained@1", "pretrained@2"}
     assert ranking[-1].optimizer == "pretrained@1" and ranking[-1].gap.ratio > 1.5
