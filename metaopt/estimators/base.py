@@ -48,13 +48,11 @@ Reach = Callable[[Tree, Tree], Tree]
 """`theta, state -> mask`, shaped like theta: false where theta has no effect on this episode."""
 
 
-class _WithEndLoss(Unroll):
-    parts: tuple[Step, EndLoss]
+class _Annotated(Unroll):
+    """With what an estimator may use, but need not."""
 
-
-class _WithReach(Unroll):
-    inner: Unroll
-    reach: Reach
+    parts: tuple[Step, EndLoss | None]
+    reach: Reach | None
 
 
 def with_end_loss(unroll: Unroll, end_loss: EndLoss) -> Unroll:
@@ -69,27 +67,25 @@ def with_end_loss(unroll: Unroll, end_loss: EndLoss) -> Unroll:
         loss = only_when(done, lambda loss: loss + end_loss(theta, state, key), loss)
         return moved, (loss, done, metrics)
 
-    whole = _WithEndLoss(unroll.init, step)
-    whole.parts = unroll.step, end_loss
+    whole = _Annotated(unroll.init, step)
+    whole.parts, whole.reach = (unroll.step, end_loss), reach_of(unroll)
     return whole
 
 
 def parts(unroll: Unroll) -> tuple[Step, EndLoss | None]:
     """The step without the end loss, and that loss if there is one."""
-    if isinstance(unroll, _WithReach):
-        return parts(unroll.inner)
-    return unroll.parts if isinstance(unroll, _WithEndLoss) else (unroll.step, None)
+    return unroll.parts if isinstance(unroll, _Annotated) else (unroll.step, None)
 
 
 def with_reach(unroll: Unroll, reach: Reach) -> Unroll:
     """`unroll`, for which ES leaves out the entries of its estimate that would be pure noise."""
-    whole = _WithReach(*unroll)
-    whole.inner, whole.reach = unroll, reach
+    whole = _Annotated(*unroll)
+    whole.parts, whole.reach = parts(unroll), reach
     return whole
 
 
 def reach_of(unroll: Unroll) -> Reach | None:
-    return unroll.reach if isinstance(unroll, _WithReach) else None
+    return unroll.reach if isinstance(unroll, _Annotated) else None
 
 
 class Estimate(NamedTuple):
