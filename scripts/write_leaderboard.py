@@ -132,7 +132,7 @@ page = [
     "Of NorMuon, KL-Shampoo and SPlus, the one with the lowest loss here goes on to `real_test`.",
     section("What the network adds", ["ablation"], tables.rankings(read("ablation"))),
     "`constants` is the shipped rule with a meta-trained constant for each setting and role. It "
-    "had 4.0M inner steps, in one\nrun, and cannot tell LoRA or scarce data from the rest.",
+    "had 4.0M inner steps, in one\nrun, and the same constants serve every regime.",
     section("Is the budget enough?", ["double_budget"], [by_budget(valid, read("double_budget"))]),
     "Where a model overfits, 16 trials on one seed can leave more. Retuned for half or twice the "
     "steps,\nMuon does 1% to 2% better on `movielens_factors`, and 8% to 9% better on `ames_mlp`. "
