@@ -11,7 +11,6 @@ from metaopt._run import inner
 from metaopt._util import trees
 from metaopt.learned.newton_schulz import orthogonalize_whitened
 from metaopt.learned.whitened import whitening
-from metaopt.learned.whitened.controller import Outputs
 from metaopt.outer_train import problem
 
 KEY = jax.random.key(0)
@@ -178,7 +177,7 @@ def test_the_regime_follows_from_the_facts_and_the_first_weights(names, stated, 
 def test_a_regime_has_its_own_readout():
     architecture = learned.get("whitened")
     theta = jax.tree.map(np.array, architecture.init(KEY))
-    theta["readout"]["w"][0, len(Outputs._fields)] = np.log(3)  # the constant, to scarce's rate
+    theta["scarce"]["w"][0, 0] = np.log(3)  # from the constant to the rate
     params, grads = {"b": np.zeros(3, "float32")}, random_tree({"b": (3,)}, 1, (1,))
 
     def first_step(epochs):
@@ -234,8 +233,8 @@ def test_weights_that_never_met_unknown_epochs_ask_for_them(tmp_path):
 def test_meta_training_moves_only_the_readout_of_the_regime_that_it_meets(tmp_path):
     keys = {"tasks": forty_rows(), "estimator": "full_es", "pairs": 2, "outer_steps": 2}
     theta = train(out=tmp_path, optimizer="whitened", **PLAIN | keys).theta
-    by_regime = np.reshape(theta["readout"]["w"], (-1, 5, len(Outputs._fields)))
-    assert by_regime.all((0, 2)).tolist() == by_regime.any((0, 2)).tolist() == [0, 0, 0, 1, 0]
+    assert theta["tuned"]["w"].all()
+    assert not any(theta[x]["w"].any() for x in ("plentiful", "scarce", "unknown", "adapted"))
 
 
 @pytest.mark.parametrize(

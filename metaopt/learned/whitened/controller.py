@@ -1,5 +1,6 @@
 """The learned part of `whitened`: from each tensor's `Signals` to the `Controls` of its step."""
 
+import functools
 from typing import NamedTuple
 
 import haiku as hk
@@ -64,20 +65,20 @@ class Controls(NamedTuple):
         return self._replace(**{name: jnp.where(is_idle, 0, getattr(self, name)) for name in moves})
 
 
-def _network(x: jax.Array, regimes: jax.Array, hidden_size: int) -> jax.Array:
+def _network(x: jax.Array, regimes: Regimes, hidden_size: int) -> jax.Array:
     """A readout for each regime, of the signals and one hidden layer. It starts at zero."""
     hidden = jnp.tanh(hk.Linear(hidden_size, name="hidden")(x))
-    size = len(regimes) * len(Outputs._fields)
-    readout = hk.Linear(size, with_bias=False, w_init=jnp.zeros, name="readout")
-    by_regime = readout(jnp.concatenate([x, hidden], -1)).reshape(len(x), len(regimes), -1)
-    return _NETWORK_SCALE * regimes @ by_regime
+    features = jnp.concatenate([x, hidden], -1)
+    readout = functools.partial(hk.Linear, len(Outputs._fields), with_bias=False, w_init=jnp.zeros)
+    by_regime = jnp.stack([readout(name=regime)(features) for regime in Regimes._fields], 1)
+    return _NETWORK_SCALE * jnp.stack(regimes) @ by_regime
 
 
 def first_theta(key: jax.Array, hidden_size: int, has_network: bool) -> Tree:
     if not has_network:
         return {"constants": jnp.zeros((len(signals.ROLES), len(Outputs._fields)), jnp.float32)}
     x = jnp.zeros((1, len(Signals._fields)), jnp.float32)
-    regimes = jnp.zeros(len(Regimes._fields), jnp.float32)
+    regimes = Regimes(*jnp.zeros(len(Regimes._fields), jnp.float32))
     return hk.transform(_network).init(key, x, regimes, hidden_size)
 
 
@@ -87,15 +88,16 @@ def outputs(theta: Tree, tensors: Tensors, memory: Memory, time: Time) -> Output
         values = tensors.roles.T @ theta["constants"]
     else:
         x = jnp.stack(jnp.broadcast_arrays(*signals.measure(tensors, memory, time)), 1)
-        regimes, hidden_size = jnp.stack(memory.regimes), len(theta["hidden"]["b"])
-        values = hk.transform(_network).apply(theta, None, x, regimes, hidden_size)
+        hidden_size = len(theta["hidden"]["b"])
+        values = hk.transform(_network).apply(theta, None, x, memory.regimes, hidden_size)
     return Outputs(*(values * _UNITS).T)
 
 
 def in_use(theta: Tree, regimes: Regimes) -> Tree:
     """A mask of theta, without the readouts of the regimes that the run is not in."""
     mask = jax.tree.map(lambda x: jnp.ones(x.shape, bool), theta)
-    mask["readout"]["w"] &= jnp.repeat(jnp.stack(regimes) > 0, len(Outputs._fields))
+    for regime, share in regimes._asdict().items():
+        mask[regime]["w"] &= share > 0
     return mask
 
 
