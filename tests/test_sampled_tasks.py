@@ -46,7 +46,8 @@ def test_it_shares_no_data_with_the_suites_that_judge():
     def data(suite):
         return {f.dataset.name for f in tasks.suite(suite) if hasattr(f, "dataset")}
 
-    assert not data("meta_train@2") & (data("held_out") | data("real_valid") | data("real_test"))
+    trained_on = data("meta_train@2") | {f.dataset.name for f in catalog.MORE_SCARCE.values()}
+    assert not trained_on & (data("held_out") | data("real_valid") | data("real_test"))
 
 
 @pytest.mark.parametrize("name", ["scarce_table", "scarce_classes"])
@@ -115,7 +116,7 @@ def test_a_change_counts_by_the_sensitivity_and_a_new_head_is_random():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", catalog.FAMILIES)
+@pytest.mark.parametrize("name", catalog.FAMILIES | catalog.MORE_SCARCE)
 def test_any_member_has_the_shapes_of_the_representative(name):
     family = tasks.get(name)
 

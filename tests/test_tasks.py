@@ -11,6 +11,7 @@ from metaopt import MetaoptError, baselines, tasks
 from metaopt._run import inner
 from metaopt._util import trees
 from metaopt.tasks import catalog, datasets
+from metaopt.tasks.sampled.catalog import MORE_SCARCE
 
 DOWNLOADED = {"mnist", "fashion_mnist", "cifar10", "shakespeare"}
 KEY = jax.random.key(0)
@@ -37,7 +38,7 @@ def small(name):
     return dataclasses.replace(family, dataset=dataset, width=1 / 32, batch_size=2)
 
 
-SAMPLED = catalog.VERSIONS["meta_train@2"]  # see test_sampled_tasks.py
+SAMPLED = [*catalog.VERSIONS["meta_train@2"], *MORE_SCARCE]  # see test_sampled_tasks.py
 
 
 @pytest.mark.parametrize(

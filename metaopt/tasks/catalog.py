@@ -139,6 +139,7 @@ _OTHERS: _Table = {
 TASKS: _Table = {
     **_META_TRAIN,
     **sampled.FAMILIES,
+    **sampled.MORE_SCARCE,
     **_META_VALID,
     **_HELD_OUT,
     **{name: at(1) for name, at in (real.VALID | real.TEST).items()},
@@ -170,7 +171,8 @@ PARAMETERS = {
     "scarce_characters": 15_264, "scarce_images": 6_218, "scarce_classes": 4_328,
     "scarce_table": 3_985, "scarce_ratings": 6_144, "tuned_task": 15_264, "tuned_domain": 15_264,
     "tuned_task_lora": 1_792, "tuned_domain_lora": 1_792, "tuned_images": 6_218,
-    "long_table": 866, "long_classes": 1_208,
+    "long_table": 866, "long_classes": 1_208, "scarce_digits": 8_970, "noisy_table": 3_985,
+    "noisy_ratings": 12_288,
     "spirals_mlp": 5_044, "digits_autoencoder": 13_064, "mixture_residual": 9_512,
     "teacher_wide_mlp": 14_792, "markov_transformer": 18_384, "manual_gru": 17_520,
     "friedman_mlp": 4_929, "shapes_mlp": 31_530, "shapes_convnet": 9_802,

@@ -1,10 +1,11 @@
 """The families of `meta_train@2`, by regime."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from metaopt.layout import Layout
-from metaopt.tasks import generated
+from metaopt.tasks import datasets, generated
 from metaopt.tasks import models as m
 from metaopt.tasks.losses import cross_entropy, squared_error
 from metaopt.tasks.sampled import data
@@ -113,6 +114,24 @@ FAMILIES = {
     "tuned_task_lora": _adapted(data.TWO_AHEAD),
     "tuned_domain_lora": _adapted(data.DESCRIPTIONS),
 }
+
+MORE_SCARCE = {
+    "scarce_digits": Sampled(
+        datasets.DIGITS,
+        partial(m.wired_mlp, size=64, depth=2),
+        cross_entropy,
+        batch_size=32,
+        epochs=(3.0, 30.0),
+        noise=(0.001, 0.03),
+    ),
+    "noisy_table": replace(FAMILIES["scarce_table"], noise=(0.2, 1.0)),
+    "noisy_ratings": replace(
+        FAMILIES["scarce_ratings"],
+        model=partial(m.factorization, rows=256, size=24),
+        noise=(1.0, 3.0),
+    ),
+}
+"""In no suite. As in much real data, classes are easy to tell apart, or targets mostly noise."""
 
 PRETRAINING = {"text": "plentiful_characters", "images": "plentiful_images"}
 """The family whose model and data each start was trained with."""
