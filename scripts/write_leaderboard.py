@@ -143,7 +143,9 @@ page = [
     section("Eight times the width", ["wide"], [by_size(read("wide"), name) for name in SHIPPED]),
     "AdamW has only its rate tuned. `>2.00` means that it was still behind after twice the steps, "
     "the most that it was given.",
-    "## Small tasks, by training loss",
+    section("Small tasks", ["held_out_2"], [by_size(read("held_out_2"), SHIPPED[0])]),
+    "AdamW has only its rate tuned, by training loss.",
+    "## Version 1, by training loss",
     "Below, **`pretrained` is version 1**, which the commands now need as `pretrained@1`. "
     "Baselines have only\ntheir rate tuned, which flatters it. metaopt 0.1.0 measured these. It "
     "sampled its evaluation batches, so a\nnew run's validation losses will differ. It also "

@@ -100,7 +100,7 @@ def test_noise_is_warned_of_once():
     samples = np.random.default_rng(0).normal(size=(100, 2, 1000))
     zero = np.zeros(())
     monitor.add(0, [Metrics(np.zeros(1), *[zero] * 5, *sample) for sample in samples])
-    with pytest.warns(UserWarning, match="only noise.*--pairs 32") as warned:
+    with pytest.warns(UserWarning, match="mostly noise.*--pairs 32") as warned:
         monitor.warn_of_noise()
         monitor.warn_of_noise()
     assert len(warned) == 1

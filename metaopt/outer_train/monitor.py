@@ -99,8 +99,9 @@ class Monitor:
         if self._signal.is_only_noise and self._log and not (has_gained or self._has_warned):
             self._has_warned = True
             warnings.warn(
-                f"The meta-gradient is only noise: its signal-to-noise ratio is "
-                f"{self._signal.ratio:.2f}. {against_noise(self._problem)}",
+                "The meta-gradient is mostly noise, so theta learns slowly or not at all: its "
+                f"signal-to-noise ratio is {self._signal.ratio:.2f}. "
+                + against_noise(self._problem),
                 stacklevel=1,
             )
 
