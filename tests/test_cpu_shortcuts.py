@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import assert_close, random_theta, random_tree, trajectory
 
@@ -42,6 +43,10 @@ OPERATIONS = {
     "map_instances": (
         lambda x: loops.map_instances(jnp.cumsum, x[:, 0]),
         lambda x: x[:, 0].cumsum(1),
+    ),
+    "update_tensors": (
+        lambda x: loops.update_tensors(lambda s, y: (s[::-1] * y, s.sum()), LARGE, x, x + 1),
+        lambda x: (x[:, ::-1] * (x + 1), x.sum((1, 2))),
     ),
     "once": (loops.once, lambda x: x),
     "unfused": (lambda x: loops.unfused(lambda: x * x), lambda x: x * x),
@@ -103,6 +108,24 @@ def test_every_form_of_the_entrywise_mlp_and_its_gradient(size, width, platform,
     assert_close(found, expected, 1e-4, 1e-4)
     (_, hidden), (_, known_hidden) = found[0], expected[0]
     assert_close(hidden, known_hidden, 1e-4)
+
+
+def test_a_state_that_is_overwritten_steps_as_a_mapped_one_does(monkeypatch):
+    shapes = dict.fromkeys("abc", (6, 4)) | dict.fromkeys("de", (4,))
+    params, grads = random_tree(shapes), random_tree(shapes, 1, steps=(3,))
+    mapped = trajectory(metaopt.pretrained(), params, grads, 20)
+    monkeypatch.setattr(loops, "_FILLS_CACHE", 4)
+    assert_close(trajectory(metaopt.pretrained(), params, grads, 20), mapped, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("dtypes", [("float64", "float32"), ("float32", "float64")])
+def test_large_weights_and_gradients_may_differ_in_precision(dtypes):
+    shapes, tx = dict.fromkeys("ab", (128, 128)), metaopt.pretrained().as_optax(10)
+    first_step = jax.jit(lambda params, grads: tx.update(grads, tx.init(params), params)[0])
+    both = random_tree(shapes), random_tree(shapes, 1)
+    with jax.enable_x64():
+        mixed = [optax.tree.cast(tree, dtype) for tree, dtype in zip(both, dtypes, strict=True)]
+        assert_close(first_step(*mixed), first_step(*both), 1e-3, 1e-5)
 
 
 def test_large_tensors_step_as_small_ones_do(monkeypatch):

@@ -52,6 +52,29 @@ def map_tensors(function: Callable[..., Any], entries: int, *batched: Tree) -> A
     return map_instances(function, *batched)
 
 
+def update_tensors(
+    function: Callable[..., tuple[Tree, Tree]], entries: int, state: Tree, *batched: Tree
+) -> tuple[Tree, Tree]:
+    """`map_tensors`, where `function(state, ...)` gives a new state and a result.
+
+    A CPU overwrites the state in place. Its `lax.map` would fill new arrays, and copy them back.
+    """
+
+    def plain() -> tuple[Tree, Tree]:
+        return jax.vmap(function)(state, *batched)
+
+    def update_one(whole: Tree, given: Tree) -> tuple[Tree, Tree]:
+        index, arguments = given
+        new, result = function(jax.tree.map(lambda x: x[index], whole), *arguments)
+        return jax.tree.map(lambda x, one: x.at[index].set(one), whole, new), result
+
+    def in_place() -> tuple[Tree, Tree]:
+        indices = np.arange(len(jax.tree.leaves(state)[0]), dtype=np.uint32)
+        return jax.lax.scan(update_one, state, (indices, batched))
+
+    return plain() if entries < _FILLS_CACHE else route.choose(plain, shortcut=in_place)
+
+
 def stack(rows: Sequence[jax.Array]) -> jax.Array:
     """`jnp.stack`. On a CPU, XLA compiles a kernel for each row, unless there are only a few."""
 

@@ -200,10 +200,11 @@ class _Learned(Optimizer):
                 return grads, state
             if params is None:
                 raise MetaoptError(f"{self.name} reads the weights: pass params=... to update.")
+            weights = buckets.collect(params)
             inputs = Inputs(
                 buckets,
-                buckets.collect(params),
-                buckets.collect(grads),
+                weights,
+                [g.astype(w.dtype) for g, w in zip(buckets.collect(grads), weights, strict=True)],
                 jnp.float32(state.iteration),
                 jnp.float32(1 if num_steps is None else num_steps),
                 jnp.float32(extra["value"] if architecture.needs_loss else 0),

@@ -1,6 +1,7 @@
 """Runs a per-tensor rule over a model, compiled once for each shape and not for each tensor."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -123,6 +124,20 @@ class Buckets:
         if results and type(results[0]) is tuple:
             return tuple(list(column) for column in zip(*results, strict=True))
         return results
+
+    def update(
+        self, function: Callable[..., tuple[Tree, Tree]], states: Bucketed, *arguments: Bucketed
+    ) -> tuple[Bucketed, Bucketed]:
+        """Each tensor's new state and result, from `function(kind, state, *arguments)`."""
+
+        def over(bucket: _Bucket, *given: Tree) -> tuple[Tree, Tree]:
+            of_kind = functools.partial(function, self._leaves[bucket.places[0]].kind)
+            if bucket.size == 1:
+                return of_kind(*given)
+            return loops.update_tensors(of_kind, math.prod(bucket.shape), *given)
+
+        pairs = [over(*row) for row in zip(self._buckets, states, *arguments, strict=True)]
+        return [state for state, _ in pairs], [result for _, result in pairs]
 
     def describe(self, fact: Callable[[View], Any]) -> np.ndarray:
         """`fact(view)`, as one row for each tensor."""

@@ -118,16 +118,16 @@ class Whitened(Architecture):
             )
         buckets, tensors = inputs.buckets, Tensors.of(inputs.buckets)
         time = Time.of(inputs.iteration, inputs.num_steps)
-        grads = list(map(without_overflow, inputs.grads))
-        by_bucket = buckets.map(_sums, inputs.params, grads, state.statistics)
+        by_bucket = buckets.map(_sums, inputs.params, inputs.grads, state.statistics)
         sums = Sums(*jnp.float32(buckets.join_rows(by_bucket)).T)
         memory = state.memory.observe(tensors, sums)
         outputs = controller.outputs(theta, tensors, memory, time)
         c = controller.control(outputs, tensors, memory, time, self.step_size, self.weight_decay)
         rows = buckets.split_rows(jnp.stack(c.resting(sums.gradient_squared == 0), 1))
-        steps, statistics, found = buckets.map(
-            self._step_tensor, inputs.params, grads, state.statistics, rows, by_kind=True
-        )
+        # The step takes the gradient's place in memory.
+        overwritten = list(zip(state.statistics, inputs.grads, strict=True))
+        results, found = buckets.update(self._step_tensor, overwritten, inputs.params, rows)
+        statistics, steps = map(list, zip(*results, strict=True))
         momentum_share, promised = jnp.float32(buckets.join_rows(found)).T
         memory = memory._replace(
             coherence=jnp.log(momentum_share * (2 - c.alpha) / c.alpha + 0.1),
@@ -137,8 +137,13 @@ class Whitened(Architecture):
         return steps, WhitenedState(statistics, memory)
 
     def _step_tensor(
-        self, is_embedding: bool, param: jax.Array, grad: jax.Array, old: Statistics, row: jax.Array
-    ) -> tuple[jax.Array, Statistics, jax.Array]:
+        self,
+        is_embedding: bool,
+        given: tuple[Statistics, jax.Array],
+        param: jax.Array,
+        row: jax.Array,
+    ) -> tuple[tuple[Statistics, jax.Array], jax.Array]:
+        old, grad = given[0], without_overflow(given[1])
         c, p = Controls(*row.astype(param.dtype)), old.whitening
         g = c.gradient_factor * grad.reshape(old.momentum.shape)
         squares = jnp.mean(g * g, int(is_embedding), keepdims=True)
@@ -160,7 +165,7 @@ class Whitened(Architecture):
         step = loops.stored(step)
         new = Statistics(momentum, (1 - c.lag_alpha) * (old.lag - step), variance, p)
         found = jnp.stack([momentum_power / (power + TINY), factor * slope])
-        return step + c.asked_decay * param, new, found
+        return (new, step + c.asked_decay * param), found
 
 
 def _start_tensor(is_embedding: bool, param: jax.Array) -> tuple[Statistics, jax.Array]:
@@ -178,4 +183,5 @@ def _start_tensor(is_embedding: bool, param: jax.Array) -> tuple[Statistics, jax
 
 
 def _sums(param: jax.Array, grad: jax.Array, statistics: Statistics) -> jax.Array:
+    grad = without_overflow(grad)
     return sum_each_by_rows(Sums(param * param, grad * grad, grad * param, grad * statistics.lag))
