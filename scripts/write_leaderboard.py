@@ -125,7 +125,7 @@ page = [
     "and [imported](learned.md#published-weights).\nIts rate, decay and AdamW's rate on vectors "
     "are tuned, on the same budget as the baselines.",
     "On the real tasks, each step is timed in turns with Muon's. That of `pretrained@2`, and "
-    "AdamW's on `real_test`,\nwas timed on a slower EPYC than the rest: compare their ratios, and "
+    "AdamW's on `real_test`,\nwas timed on another EPYC than the rest: compare their ratios, and "
     "not their seconds.",
     section("Real tasks, for final figures", ["real_test"], real(test)),
     section("Real tasks, for choosing designs", ["real_valid"], real(valid)),

@@ -82,6 +82,18 @@ def test_it_solves_a_noise_free_problem_of_rank_one(build):
     assert np.sum((end - solution) ** 2) < 1e-8 * np.sum(solution**2)
 
 
+@pytest.mark.parametrize("epochs", [30, 200])
+def test_the_decay_of_many_epochs_does_not_keep_small_weights_from_growing(epochs):
+    solution, start = random_tree({"solution": (32, 8), "start": (32, 8)}).values()
+    optimizer = learned.pretrained(epochs=epochs)
+
+    def step(_, state):
+        return optimizer.update(state, state.params - solution)
+
+    end = jax.lax.fori_loop(0, 200, step, optimizer.init(0.1 * start, num_steps=200)).params
+    assert np.sum((end - solution) ** 2) < 0.01 * np.sum(solution**2)
+
+
 def test_entries_without_a_gradient_rest_but_for_the_decay_that_was_asked_for():
     params, grads = random_tree({"w": (6, 5)})["w"], random_tree({"w": (6, 5)}, 1, (20,))["w"]
     idle = np.tri(6, 5, -2, dtype=bool) | (np.arange(5) == 4)

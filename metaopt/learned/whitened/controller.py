@@ -14,6 +14,7 @@ from metaopt.learned.whitened.signals import TINY, Memory, Regimes, Signals, Ten
 
 _NETWORK_SCALE = 0.5  # so that a perturbation of theta moves each output by about twice its size
 _FINE_TUNING_LOG_RATE = -3.0
+_MOST_DECAY = 0.5  # of the rate
 _MOST_AFTER_THE_END = 0.01  # of the peak rate
 
 
@@ -120,13 +121,15 @@ def control(
     # The step's RMS, over that of the weights.
     rate = step_size * schedule * jnp.exp(jnp.minimum(log_rate, 3))
     rate *= 1 - 0.5 * tensors.is_vector
+    # Random steps grow the weights by rate^2, so this decay keeps pace with any rate. Without the
+    # bound it can outweigh the step, and then the weights fall to zero whatever the gradient.
+    decay = rate * jnp.minimum(3 * rate * jnp.exp(o.decay), _MOST_DECAY)
     size, first_size = memory.size + tensors.floor, memory.first_size + tensors.floor
     lag_alpha = jnp.minimum(20 / time.horizon * jnp.exp(o.lag_alpha), 0.5)
     return Controls(
         gradient_factor=jax.lax.rsqrt(memory.power + TINY),
         length=rate * jnp.sqrt(tensors.entries * size**0.8 * first_size**0.2),
-        # Random steps grow the weights by rate^2, so this decay keeps pace with any rate.
-        decay=is_matrix * jnp.minimum(3 * rate**2 * jnp.exp(o.decay), 0.5),
+        decay=is_matrix * jnp.minimum(decay, 0.5),
         asked_decay=is_matrix * -jnp.expm1(-weight_decay * 2 * remaining / time.horizon),
         alpha=jax.nn.sigmoid(o.alpha - 1),
         gradient_share=0.15 * (1 + o.gradient_share),
