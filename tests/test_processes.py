@@ -131,7 +131,8 @@ def test_ctrl_c_while_compiling_exits_with_130(start, tmp_path):
     environment = {"JAX_ENABLE_COMPILATION_CACHE": "0", "JAX_LOG_COMPILES": "1"}
     command = ["train", "--tasks=quadratic", "--devices=1", "--outer-steps=1", "--out", tmp_path]
     process = start(*command, env=os.environ | environment)
-    assert any("MLIR module conversion jit(update)" in line for line in process.stdout)
+    # The last to be lowered. Python takes two signals that arrive during a lowering for one.
+    assert any("MLIR module conversion jit(final_scores)" in line for line in process.stdout)
     for _ in range(2):
         time.sleep(0.1)
         process.send_signal(signal.SIGINT)
