@@ -1,7 +1,6 @@
 """Runs a per-tensor rule over a model, compiled once for each shape and not for each tensor."""
 
 import collections
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -107,37 +106,31 @@ class Buckets:
                 stored[place] = self._leaves[place].from_tensors(tensors)
         return jax.tree.unflatten(self._structure, [stored[place] for place in sorted(stored)])
 
-    def map(self, function: Callable[..., Any], *arguments: Bucketed, by_kind: bool = False) -> Any:
+    def map(
+        self,
+        function: Callable[..., Any],
+        *arguments: Bucketed,
+        by_kind: bool = False,
+        in_place: bool = False,
+    ) -> Any:
         """Calls `function` for each tensor. A tuple of results becomes a tuple of `Bucketed`.
 
-        With `by_kind`, the function's first argument is the tensor's kind.
+        With `by_kind`, the function's first argument is the tensor's kind. With `in_place`, it
+        returns a pair, whose first part takes the place of the first of `arguments` in memory.
         """
+        over_tensors = loops.update_tensors if in_place else loops.map_tensors
 
         def over(bucket: _Bucket, *given: Tree) -> Any:
             kind = [self._leaves[bucket.places[0]].kind] if by_kind else []
             if bucket.size == 1:
                 return function(*kind, *given)
             entries = math.prod(bucket.shape)
-            return loops.map_tensors(lambda *one: function(*kind, *one), entries, *given)
+            return over_tensors(lambda *one: function(*kind, *one), entries, *given)
 
         results = [over(*row) for row in zip(self._buckets, *arguments, strict=True)]
         if results and type(results[0]) is tuple:
             return tuple(list(column) for column in zip(*results, strict=True))
         return results
-
-    def update(
-        self, function: Callable[..., tuple[Tree, Tree]], states: Bucketed, *arguments: Bucketed
-    ) -> tuple[Bucketed, Bucketed]:
-        """Each tensor's new state and result, from `function(kind, state, *arguments)`."""
-
-        def over(bucket: _Bucket, *given: Tree) -> tuple[Tree, Tree]:
-            of_kind = functools.partial(function, self._leaves[bucket.places[0]].kind)
-            if bucket.size == 1:
-                return of_kind(*given)
-            return loops.update_tensors(of_kind, math.prod(bucket.shape), *given)
-
-        pairs = [over(*row) for row in zip(self._buckets, states, *arguments, strict=True)]
-        return [state for state, _ in pairs], [result for _, result in pairs]
 
     def describe(self, fact: Callable[[View], Any]) -> np.ndarray:
         """`fact(view)`, as one row for each tensor."""

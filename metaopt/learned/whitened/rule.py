@@ -126,7 +126,9 @@ class Whitened(Architecture):
         rows = buckets.split_rows(jnp.stack(c.resting(sums.gradient_squared == 0), 1))
         # The step takes the gradient's place in memory.
         overwritten = list(zip(state.statistics, inputs.grads, strict=True))
-        results, found = buckets.update(self._step_tensor, overwritten, inputs.params, rows)
+        results, found = buckets.map(
+            self._step_tensor, overwritten, inputs.params, rows, by_kind=True, in_place=True
+        )
         statistics, steps = map(list, zip(*results, strict=True))
         momentum_share, promised = jnp.float32(buckets.join_rows(found)).T
         memory = memory._replace(
@@ -183,5 +185,5 @@ def _start_tensor(is_embedding: bool, param: jax.Array) -> tuple[Statistics, jax
 
 
 def _sums(param: jax.Array, grad: jax.Array, statistics: Statistics) -> jax.Array:
-    grad = without_overflow(grad)
+    grad = without_overflow(grad)  # here and in the step, since storing the result costs more
     return sum_each_by_rows(Sums(param * param, grad * grad, grad * param, grad * statistics.lag))
