@@ -6,11 +6,8 @@ run this file from `tests/data` with a checkout of that commit on `PYTHONPATH`.
 
 import importlib
 import inspect
-import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -67,9 +64,9 @@ def describe(value):
     }
 
 
-def surface():
+def surface(modules):
     found = {}
-    for module in (importlib.import_module(f"metaopt{name}") for name in MODULES):
+    for module in (importlib.import_module(f"metaopt{name}") for name in modules):
         for name in module.__all__:
             found[f"{module.__name__}.{name}"] = describe(getattr(module, name))
     for package in (metaopt.learned, metaopt.estimators):
@@ -104,12 +101,6 @@ def path_of(name, model):
 
 
 def record():
-    listed = surface()
-    for command in COMMANDS:
-        text = subprocess.check_output([sys.executable, "-m", "metaopt", command, "--help"])
-        listed[f"metaopt {command}"] = flags(text.decode())
-    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in listed.items())
-    (RECORD / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     paths = {f"{n}/{m}/{key}": x for n, m in CASES for key, x in path_of(n, m).items()}
     np.savez(RECORD / "trajectories.npz", **paths)
     for name in RUNS:

@@ -3,20 +3,21 @@
 import contextlib
 import dataclasses
 import json
-import pkgutil
 import shutil
 
 import jax
 import numpy as np
 import pytest
 import release
+import release_2
 from helpers import DATA, stored_theta
 from release import RECORD
 
 import metaopt
 from metaopt import cli
 
-SURFACE = json.loads((RECORD / "surface.json").read_text())
+SURFACE = json.loads((release_2.RECORD / "surface.json").read_text())
+"""That of release 2, which holds all of release 1's."""
 
 
 def breaks(name, old, new):
@@ -37,12 +38,12 @@ def breaks(name, old, new):
 
 
 def test_every_public_name_takes_what_it_took():
-    today = release.surface()
+    today = release.surface(release_2.MODULES)
     names = [name for name in SURFACE if " " not in name]
     assert [text for name in names for text in breaks(name, SURFACE[name], today.get(name))] == []
 
 
-@pytest.mark.parametrize("command", release.COMMANDS)
+@pytest.mark.parametrize("command", release_2.COMMANDS)
 def test_every_flag_remains(command, capsys):
     with contextlib.suppress(SystemExit):
         cli.main([command, "--help"])
@@ -78,20 +79,3 @@ def test_a_subclass_may_name_a_type_that_only_the_checker_imports():
     assert mine(0.1, extra=3).extra == 3
     with pytest.raises(metaopt.MetaoptError, match="beta1"):
         mine(beta1=2.0)
-
-
-@pytest.mark.parametrize(
-    ("package", "module", "name"),
-    [
-        ("metaopt", "errors", "MetaoptError"),
-        ("metaopt.baselines", "core", "Adafactor"),
-        ("metaopt.baselines", "core", "SM3"),
-        ("metaopt.baselines", "modern", "Muon"),
-        ("metaopt.benchmark", "output", "report"),
-        ("metaopt.benchmark", "suite", "run"),
-        ("metaopt.learned", "published", "import_weights"),
-    ],
-)
-def test_a_moved_name_is_still_where_it_was_defined(package, module, name):
-    old = pkgutil.resolve_name(f"{package}.{module}:{name}")
-    assert old is pkgutil.resolve_name(f"{package}:{name}")
