@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from metaopt._config import resolve, specs
+from metaopt._config import specs
 from metaopt._util import errors, trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, OptState
 from metaopt.baselines import registry, wrappers
 from metaopt.layout import Layout
+from metaopt.learned import resolve
 
 __all__ = ["Submission", "submission"]
 

@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util import facts, sharding, trees
+from metaopt._util import facts, trees
 from metaopt._util.errors import MetaoptError, check_positive
 from metaopt._util.trees import Tree
-from metaopt.layout import Layout, whole_model
+from metaopt.layout import Layout, sharding, whole_model
 
 __all__ = ["LearnedOptimizer", "OptState", "Optimizer"]
 

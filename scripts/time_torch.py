@@ -16,7 +16,7 @@ from torch import nn
 
 import metaopt.torch
 from metaopt import base
-from metaopt._config import resolve
+from metaopt.learned import resolve
 from metaopt.torch import _modules, _tensors
 
 NUM_STEPS = 10_000

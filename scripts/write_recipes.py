@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from metaopt._util import page
 from metaopt.benchmark import Results
 from metaopt.benchmark.report import comparisons, tables
 from metaopt.benchmark.report.markup import markdown
-from metaopt.outer_train import page, report
+from metaopt.outer_train import report
 from metaopt.outer_train.history import History
 
 ROOT = Path(__file__).parent.parent

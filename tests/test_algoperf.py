@@ -18,8 +18,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import metaopt
 from metaopt import MetaoptError, baselines
-from metaopt._config import resolve
 from metaopt.algoperf import submission
+from metaopt.learned import resolve
 
 Mode = enum.Enum("Mode", "TRAIN EVAL")
 Type = enum.Enum(

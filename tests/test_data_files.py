@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from metaopt import MetaoptError, tasks
-from metaopt._config import resolve
+from metaopt._config import specs
 from metaopt.tasks import datasets
 from metaopt.tasks.from_files import reading, scaling
 
@@ -41,7 +41,7 @@ def load(spec, content):
         content.to_csv(path, index=False)
     else:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return tasks.from_spec(resolve.canonical(spec))[0]
+    return tasks.from_spec(specs.canonical(spec))[0]
 
 
 def standard(values):
@@ -321,5 +321,5 @@ def test_any_path_names_a_file(name, tmp_path, monkeypatch):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(CSV, "utf-8")
     for spec in (name, f"{name}:batch_size=8", f"~/{name}:batch_size=8"):
-        (task,) = tasks.from_spec(resolve.canonical(spec))
+        (task,) = tasks.from_spec(specs.canonical(spec))
         assert task.batch_size == (8 if "batch" in spec else 64)

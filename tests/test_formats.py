@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 import metaopt
 from metaopt import MetaoptError, Recipe
-from metaopt._config import resolve, specs
+from metaopt._config import specs
 from metaopt.benchmark import Results
+from metaopt.learned import resolve
 
 V1 = DATA / "format_1"
 WEIGHTS = (V1 / "run/optimizer.safetensors").read_bytes()
@@ -46,7 +47,7 @@ def test_version_1_results_open():
 @given(WORDS, st.dictionaries(WORDS, st.one_of(SCALARS, st.tuples(SCALARS, SCALARS)), min_size=1))
 def test_a_spec_reads_back(name, options):
     spec = f"{name}:" + ",".join(f"{key}={value}" for key, value in options.items())
-    assert specs.parse(spec) == specs.parse(resolve.canonical(spec)) == (name, options)
+    assert specs.parse(spec) == specs.parse(specs.canonical(spec)) == (name, options)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_a_spec_reads_back(name, options):
      ("Bob's", "Bob's"), ('"a (b"', "a (b"), ("(ours)", "(ours)"), ("'a:b=1'", "a:b=1")],
 )  # fmt: skip
 def test_text_stays_text(written, label):
-    spec = resolve.canonical(f"adam:label={written},beta1=0.5")
+    spec = specs.canonical(f"adam:label={written},beta1=0.5")
     assert specs.parse(spec).options == {"label": label, "beta1": 0.5}
     assert resolve.optimizer(spec).label == label
 

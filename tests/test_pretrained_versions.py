@@ -7,9 +7,9 @@ from helpers import DATA, PLAIN, ROOT
 
 import metaopt
 from metaopt import learned
-from metaopt._config import resolve, specs
+from metaopt._config import specs
 from metaopt.benchmark import Results, merging
-from metaopt.learned import versions, weights
+from metaopt.learned import resolve, versions, weights
 from metaopt.learned.eigen.rule import Eigen
 from metaopt.outer_train import problem
 

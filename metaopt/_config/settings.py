@@ -1,9 +1,10 @@
 """Settings files: TOML, checked by pydantic, with errors that name the key."""
 
 import math
+import os
 import tomllib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -93,3 +94,24 @@ class Settings(pydantic.BaseModel):
         return tomli_w.dumps(
             {"format_version": FORMAT_VERSION} | self.model_dump(exclude_none=True)
         )
+
+
+def split_objects(
+    overrides: dict[str, Any], single: set[str], listed: set[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For keys that take an object in place of a SPEC: what was given, and what settings record."""
+    given, recorded = {}, dict(overrides)
+    for key in single & overrides.keys():
+        given[key], recorded[key] = overrides[key], _label(overrides[key])
+    for key in listed & overrides.keys():
+        value = overrides[key]
+        is_many = isinstance(value, Iterable) and not isinstance(value, str)
+        given[key] = list(value) if is_many else [value]
+        recorded[key] = list(map(_label, given[key]))
+    return given, recorded
+
+
+def _label(source: Any) -> Any:
+    if isinstance(source, os.PathLike):
+        return os.fspath(source)
+    return getattr(source, "label", None) or getattr(source, "name", source)

@@ -111,3 +111,15 @@ def python_file(target: str) -> Path | None:
     """The file of a `file.py:object` target; None for any other target."""
     match = _PYTHON_OBJECT.fullmatch(target)
     return files.expand(match[1]) if match else None
+
+
+def canonical(spec: str) -> str:
+    """One spelling for SPECs that mean the same. A path keeps its letter case."""
+    target, options = parse(spec)
+    if target.replace("_", "").replace("@", "").isalnum() and not os.path.exists(target):
+        target = target.lower()
+    return write(target, options)
+
+
+def label_of(spec: str) -> str:
+    return str(parse(spec).options.get("label") or canonical(spec))

@@ -8,6 +8,7 @@ runs later inside a function, first makes its own folder the current one.
 import builtins
 import contextlib
 import importlib.util
+import inspect
 import os
 import sys
 import zlib
@@ -18,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from metaopt._config import specs
-from metaopt._util.errors import MetaoptError, unknown
+from metaopt._util.errors import MetaoptError, construct, unknown
 
 
 def load_object(target: str, default_name: str) -> Any:
@@ -143,3 +144,16 @@ class _Loader(SourceFileLoader):
 
 
 _folders: dict[Path, _Folder] = {}
+
+
+def user_object(spec: specs.Spec, default_name: str, kinds: tuple[type, ...]) -> Any:
+    """The user's instance, or their class or factory called with the SPEC's options."""
+    found = load_object(spec.target, default_name)
+    if inspect.isclass(found) or inspect.isfunction(found):
+        found = construct(spec.target, found, spec.options)
+    elif spec.options:
+        raise MetaoptError(f"{spec.target} is an instance, so it takes no options.")
+    if not isinstance(found, kinds):
+        expected = " or ".join(kind.__name__ for kind in kinds)
+        raise MetaoptError(f"{spec.target} is a {type(found).__name__}; expected a {expected}.")
+    return found

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util import paths, trees
+from metaopt._util import trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar, as_optax, settings
 from metaopt.baselines import schedules
 from metaopt.baselines.wrappers import Wrapper
+from metaopt.layout import paths
 
 _FROZEN = -1
 _States = list[optax.OptState]

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from metaopt._config import resolve, specs
+from metaopt._config import specs
 from metaopt._util import files, trees
 from metaopt._util.errors import MetaoptError, construct
 from metaopt._util.trees import Tree
@@ -20,7 +20,7 @@ from metaopt.benchmark import ranges
 from metaopt.benchmark.records import Cell
 from metaopt.benchmark.settings import USUAL_STEPS, Search
 from metaopt.benchmark.tuning import RATE, Point
-from metaopt.learned import versions
+from metaopt.learned import resolve, versions
 
 _Tuned = dict[str, Scalar]
 _ADVICE = "Pass source=, with what the benchmark was given."

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
-from metaopt._config import resolve, specs
+from metaopt._config import specs
 from metaopt._util.errors import MetaoptError
 from metaopt.benchmark import candidates
 from metaopt.benchmark.candidates import Candidate
 from metaopt.benchmark.settings import USUAL_STEPS, Settings
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.checks import check_objective
+from metaopt.tasks.resolve import families_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ def tasks(families: list[TaskFamily], sources: Any, settings: Settings) -> list[
         if not all(isinstance(source, str) for source in sources):
             raise MetaoptError("widths applies only to built-in tasks that are given by name.")
         wide = [f"{s}{',' if specs.parse(s).options else ':'}width={width:g}" for s in sources]
-        for family, wider in zip(families, resolve.task_families(wide), strict=True):
+        for family, wider in zip(families, families_of(wide), strict=True):
             variant = f"{width:g}x width"
             entries.append(Entry(wider, settings, f"{family.name} ({variant})", variant))
     return entries
@@ -48,7 +49,7 @@ def optimizers(
     for source in (*sources, *references):
         candidate = candidates.from_source(source, settings.search)
         labels.append(label := candidate.label)
-        identity = resolve.canonical(source) if isinstance(source, str) else id(source)
+        identity = specs.canonical(source) if isinstance(source, str) else id(source)
         if identity in everyone:
             continue
         candidate.check(settings.steps or USUAL_STEPS)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 
-from metaopt._config import resolve
+from metaopt._config import specs
 from metaopt._util.errors import MetaoptError
 from metaopt.baselines.spaces import Setting
 from metaopt.benchmark.settings import Settings
@@ -146,7 +146,7 @@ class Record(pydantic.BaseModel):
             return cell.spec
         for spec in (*self.settings.optimizers, *self.settings.references):
             with contextlib.suppress(MetaoptError):
-                if resolve.label_of(spec) == cell.optimizer:
+                if specs.label_of(spec) == cell.optimizer:
                     return spec
         return None
 

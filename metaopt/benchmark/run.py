@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from metaopt._config import resolve
+from metaopt._config.settings import split_objects
 from metaopt._run.mesh import Mesh, hardware
 from metaopt._util import files, processes, trees
 from metaopt._util.progress import track
@@ -27,6 +27,7 @@ from metaopt.benchmark.runner import OnProgress, planned_runs
 from metaopt.benchmark.settings import Settings, check_limits, completed
 from metaopt.benchmark.workload import Workload
 from metaopt.tasks import description
+from metaopt.tasks.resolve import families_of
 
 _PACKAGES = ("metaopt-jax", "jax", "optax", "dm-haiku", "numpy")
 _LEAST_COPIES = 3  # of the weights in any run: its first ones, its own, and their gradient
@@ -64,11 +65,11 @@ def run(
         https://arxiv.org/abs/2306.07179
     """
     keys = {"optimizers", "references", "tasks"}
-    given, recorded = resolve.split_objects(overrides, single=set(), listed=keys | {"reuse"})
+    given, recorded = split_objects(overrides, single=set(), listed=keys | {"reuse"})
     settings = Settings.of(settings, recorded)
     sources = {key: given.get(key, getattr(settings, key)) for key in keys}
     check_limits(settings)
-    families = resolve.task_families(sources["tasks"])
+    families = families_of(sources["tasks"])
     settings = completed(settings, families)
     entries = lineup.tasks(families, sources["tasks"], settings)
     everyone, references = lineup.optimizers(sources["optimizers"], sources["references"], settings)

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import jax
 import pydantic
 
-from metaopt._config import resolve
 from metaopt._config import settings as config
+from metaopt._config import specs
 from metaopt._config.settings import AnyCase, Count, Metric, OneOrMany, Positive, Specs, Whole
 from metaopt._util.errors import check_count
 from metaopt.tasks import TaskFamily
@@ -90,7 +90,7 @@ class Settings(config.Settings):
     @pydantic.field_validator("references")
     @classmethod
     def _one_spelling(cls, listed: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(map(resolve.canonical, listed))
+        return tuple(map(specs.canonical, listed))
 
 
 # Results that differ in any of these cannot share a ranking.

@@ -53,7 +53,7 @@ def _sweep(arguments: list[str]) -> int:
         rows.append([str(place), *values, str(standing.gain), by_seed, str(best)])
     if processes.is_main_process():
         print("\nGain over the first run's start, on new episodes, with a 95% interval over those:")
-        print(metaopt.outer_train.page.plain_table(rows))
+        print(metaopt._util.page.plain_table(rows))
     return 0
 
 

@@ -151,6 +151,11 @@ class Estimator(abc.ABC):
         check_non_negative("penalty", self.penalty)
 
     @property
+    def name(self) -> str:
+        """The text by which a recipe records this estimator."""
+        return repr(self)
+
+    @property
     def whole_episodes(self) -> bool:
         """Whether every call runs one episode from start to end."""
         return False

@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt import benchmark
-from metaopt._config import resolve, specs
+from metaopt._config import specs
 from metaopt._run.inner import start, step_keys, train_step
-from metaopt._util import files, trees
+from metaopt._util import files, page, trees
 from metaopt._util.errors import MetaoptError, check_count
+from metaopt._util.page import Section
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, OptState
-from metaopt.outer_train import page
+from metaopt.learned import resolve
 from metaopt.outer_train.history import Verdict
-from metaopt.outer_train.page import Section
 from metaopt.tasks import TaskFamily, describe
+from metaopt.tasks.resolve import families_of
 
 FILE_NAME = "inspection.html"
 _DEFAULT_STEPS = 200
@@ -103,7 +104,7 @@ def inspect(
         >>> print(outer_train.inspect("pretrained", "wine_mlp"))  # doctest: +SKIP
     """
     architecture, theta, provenance = resolve.stored_weights(specs.parse(str(weights)))
-    family, *others = resolve.task_families([task])
+    family, *others = families_of([task])
     if others:
         raise MetaoptError(f"{task} is {len(others) + 1} tasks. Name one, such as {family.name}.")
     steps = (family.num_steps or _DEFAULT_STEPS) if steps is None else steps

@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from metaopt._config import resolve
 from metaopt._util import files
-from metaopt.learned import versions, weights
+from metaopt.learned import resolve, versions, weights
 from metaopt.outer_train.recipe import FILE_NAME, Recipe
 
 KEYS = "init_from", "teacher"

@@ -10,19 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt import baselines
-from metaopt._config import resolve, specs
+from metaopt._config import settings, specs
 from metaopt._util import files, trees
 from metaopt._util.errors import MetaoptError, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.baselines.schedules import PiecewiseLinear
 from metaopt.estimators import Estimator
-from metaopt.learned import versions, weights
+from metaopt.estimators.resolve import estimator_of
+from metaopt.learned import resolve, versions, weights
 from metaopt.outer_train import defaults, pins
 from metaopt.outer_train.episodes import Horizons, Objective
 from metaopt.outer_train.recipe import Recipe
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.checks import check_objective
+from metaopt.tasks.resolve import families_of
 
 DEFAULT_ARCHITECTURE = "eigen"
 _MEMBERS_ASKED = 64
@@ -86,9 +88,9 @@ def build(source: Any, overrides: dict[str, Any], folder: Path | None = None) ->
     weights.stored_options(architecture)  # fails now, and not at the first checkpoint
     recipe = defaults.for_architecture(recipe, architecture)
     estimator_source = given.get("estimator", recipe.estimator)
-    estimator = resolve.estimator(estimator_source, window=recipe.window, sigma=recipe.sigma)
+    estimator = estimator_of(estimator_source, window=recipe.window, sigma=recipe.sigma)
     sources = given.get("tasks", recipe.tasks)
-    families = resolve.task_families(sources)
+    families = families_of(sources)
     recipe = defaults.for_tasks(recipe, families, estimator)
     teacher = given["teacher"] if isinstance(given.get("teacher"), Optimizer) else recipe.teacher
     problem = Problem(
@@ -112,13 +114,13 @@ def build(source: Any, overrides: dict[str, Any], folder: Path | None = None) ->
 def split_objects(overrides: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values that may be objects, and all values as a recipe records them."""
     single = {"optimizer", "estimator", "init_from", "teacher"}
-    return resolve.split_objects(overrides, single, listed={"tasks"})
+    return settings.split_objects(overrides, single, listed={"tasks"})
 
 
 def _estimator(source: str | Estimator, recipe: Recipe, family: TaskFamily) -> Estimator:
     horizons = Horizons.of(recipe, family)
     stagger = horizons.shortest if recipe.horizon_growth_steps else horizons.longest
-    estimator = resolve.estimator(source, window=recipe.window, sigma=recipe.sigma, stagger=stagger)
+    estimator = estimator_of(source, window=recipe.window, sigma=recipe.sigma, stagger=stagger)
     return estimator.for_episodes_up_to(horizons.longest + 1)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from metaopt._config import resolve
+from metaopt._config import specs
 from metaopt._config.settings import (
     AnyCase,
     Count,
@@ -134,12 +134,12 @@ class Recipe(Settings):
     @pydantic.field_validator("optimizer", "init_from", "estimator", "outer_optimizer", "teacher")
     @classmethod
     def _one_spelling(cls, spec: str | None) -> str | None:
-        return None if spec is None else resolve.canonical(spec)
+        return None if spec is None else specs.canonical(spec)
 
     @pydantic.field_validator("tasks", "validate_tasks")
     @classmethod
     def _one_spelling_each(cls, listed: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(map(resolve.canonical, listed))
+        return tuple(map(specs.canonical, listed))
 
     @pydantic.model_validator(mode="after")
     def _horizons_in_order(self) -> Self:

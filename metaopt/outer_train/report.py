@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from metaopt.outer_train import page
+from metaopt._util import page
+from metaopt._util.page import Section
 from metaopt.outer_train.history import Gain, History, number
-from metaopt.outer_train.page import Section
 from metaopt.outer_train.recipe import Recipe
 
 if TYPE_CHECKING:

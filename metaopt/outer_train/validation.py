@@ -1,12 +1,12 @@
 """Benchmarks theta during meta-training, and keeps the best."""
 
 from metaopt import benchmark
-from metaopt._config import resolve
 from metaopt._util.trees import Tree
 from metaopt.benchmark.candidates import Candidate
 from metaopt.learned import weights
 from metaopt.outer_train.folder import RunFolder
 from metaopt.outer_train.problem import Problem
+from metaopt.tasks.resolve import families_of
 
 BEST = "best.safetensors"
 
@@ -14,7 +14,7 @@ BEST = "best.safetensors"
 class Validator:
     def __init__(self, problem: Problem, folder: RunFolder) -> None:
         self._problem, self._folder = problem, folder
-        self._families = resolve.task_families(problem.recipe.validate_tasks)
+        self._families = families_of(problem.recipe.validate_tasks)
         self._best = -1.0
         if (folder.path / BEST).exists():
             self._best = weights.read(folder.path / BEST, problem.architecture).provenance[

@@ -5,7 +5,8 @@ from metaopt.tasks.arrays import from_arrays
 from metaopt.tasks.augmentation import augment
 from metaopt.tasks.base import Task, TaskFamily
 from metaopt.tasks.description import describe
-from metaopt.tasks.registry import from_spec, get, names, suite, suite_names
+from metaopt.tasks.registry import get, names, suite, suite_names
+from metaopt.tasks.resolve import from_spec
 
 __all__ = [
     "Facts",

@@ -79,23 +79,6 @@ def suite(name: str, /, **options: Any) -> list[TaskFamily]:
     return [get(member, **options) for member in members]
 
 
-def from_spec(spec: str) -> list[TaskFamily]:
-    """The tasks that a SPEC names, as `--tasks` reads it.
-
-    Args:
-        spec: A task, a suite, `file.py:object`, a table, an `.npz` or a text file, and then any
-            options, as in `houses.csv:target=price,batch_size=32`.
-
-    Examples:
-        >>> from metaopt import tasks
-        >>> [task.name for task in tasks.from_spec("quadratic:gradient_noise=0.1")]
-        ['quadratic:gradient_noise=0.1']
-    """
-    from metaopt._config import resolve  # it imports this package
-
-    return resolve.task_spec(spec)
-
-
 def check_options(name: str, options: Iterable[str], own: Iterable[str]) -> None:
     known = [*own, *_AUGMENTATIONS]
     for key in options:

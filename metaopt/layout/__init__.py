@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt._util import errors, paths
-from metaopt._util.conventions import Conventions, Shape
+from metaopt._util import errors
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
+from metaopt.layout import paths
+from metaopt.layout.conventions import Conventions, Shape
 
 __all__ = ["Layout", "View", "read"]
 

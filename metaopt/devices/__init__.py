@@ -6,8 +6,8 @@ import os
 import jax
 
 from metaopt._cpu import compiler
-from metaopt._util import compilation_cache, launchers
 from metaopt._util.errors import MetaoptError, check_count, check_number
+from metaopt.devices import compilation_cache, launchers
 
 __all__ = ["configure", "connect"]
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from metaopt._util.sharding_groups import split_like
 from metaopt._util.trees import Tree
+from metaopt.layout.sharding_groups import split_like
 
 # Splitting fewer entries than this saves nothing, and costs a collective at every step.
 _WORTH_SPLITTING = 4096
