@@ -3,6 +3,8 @@
 import codecs
 import contextlib
 import os
+import re
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,16 @@ def expand(path: PathLike) -> Path:
     """`~` is the home folder. `~name` is a plain file name, unless there is such a user."""
     expanded = Path(os.path.expanduser(path))
     return expanded.absolute() if str(expanded).startswith("~") else expanded
+
+
+def destination(path: PathLike) -> Path:
+    """Expands a path to write to. A URL is refused, since it would become a local folder."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):  # a `Path` keeps only one slash
+        raise MetaoptError(
+            f"Cannot write to {path}: it is a URL, and metaopt writes only to the file system. "
+            "Mount the bucket, for example with gcsfuse, and give the path of the mount."
+        )
+    return expand(path)
 
 
 def cache_folder() -> Path:
@@ -58,8 +70,8 @@ def read_text(path: PathLike, kind: str, most_bytes: int) -> str:
 
 def write_atomically(path: PathLike, content: bytes | str) -> None:
     """Afterwards `path` holds the whole new content or the whole old one."""
-    path = expand(path)
-    partial = path.with_name(f".{path.name}.partial")
+    path = destination(path)
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:

@@ -1,6 +1,8 @@
 """The contracts of a task and of a family of tasks."""
 
 import abc
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -102,6 +104,9 @@ class Task(TaskFamily):
         >>> tasks.describe(Bowl())
         'task: 3 parameters'
     """
+
+    higher_is_better: Mapping[str, bool] = MappingProxyType({"accuracy": True})
+    """The direction of each metric. A metric that is not here needs `max:` or `min:` to be used."""
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> tuple[Tree, Tree]:
