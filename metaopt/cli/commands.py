@@ -36,7 +36,7 @@ def prepare(command: str, kind: type[Settings], arguments: list[str]) -> tuple[A
     wanted = settings.devices and -(-settings.devices // max(hosts.processes or 1, 1))
     metaopt.devices.configure(cpu_devices=wanted)
     metaopt.devices.connect(**dataclasses.asdict(hosts))
-    return settings, files.expand(out)
+    return settings, files.destination(out)
 
 
 def _show(results: "metaopt.benchmark.Results", folder: Path) -> int:
@@ -60,7 +60,7 @@ def _demo(out: _Folder = "runs/demo") -> int:
         out: The output folder.
     """
     metaopt.devices.configure()
-    status = _show(metaopt.demo.run(folder := files.expand(out)), folder)
+    status = _show(metaopt.demo.run(folder := files.destination(out)), folder)
     print(f"Curves: tensorboard --logdir {folder}")
     return status
 
@@ -97,7 +97,7 @@ def _import(
     """
     name, options = specs.parse(arch)
     source = os.fspath(files.expand(file)) if file.startswith("~") else file
-    metaopt.learned.import_weights(source, name, files.expand(out), **options)
+    metaopt.learned.import_weights(source, name, out, **options)
     print(f"Saved {out}.")
     return 0
 

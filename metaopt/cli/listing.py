@@ -43,7 +43,7 @@ def show() -> None:
         print()
     print("Suites")
     for name, members in catalog.VERSIONS.items():
-        print(f"  {name:<25}{_SUITES[name.removesuffix('@1')]}: {len(members)} tasks.")
+        print(f"  {name:<25}{_SUITES.get(name.removesuffix('@1'), name)}: {len(members)} tasks.")
     print(f"\n{'Tasks':<27}{'parameters':>11}  {'data':<16}{'suites':<18}model")
     for name, family in catalog.TASKS.items():
         if isinstance(family, catalog.Supervised):
