@@ -1,24 +1,18 @@
 """The two contracts that hand-designed and learned optimizers share."""
 
 import abc
-import contextlib
-import contextvars
-import copy
-import dataclasses
-import functools
-import hashlib
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from metaopt._util import facts, trees
-from metaopt._util.errors import MetaoptError, check_positive
+from metaopt._rules import precision, shell
+from metaopt._rules.facts import Facts
+from metaopt._util import names, trees
 from metaopt._util.trees import Tree
-from metaopt.layout import Layout, sharding, whole_model
+from metaopt.layout import Layout
 
 __all__ = ["LearnedOptimizer", "OptState", "Optimizer"]
 
@@ -34,7 +28,7 @@ class OptState(NamedTuple):
         iteration: The number of updates so far.
         num_steps: The length of the run, or None.
         rule_state: The state of `as_optax`. If `init` was given a layout, it is the one entry of a
-            dict, whose key carries the layout.
+            dict, whose key holds the layout.
 
     Examples:
         >>> from metaopt.baselines import SGD
@@ -50,60 +44,19 @@ class OptState(NamedTuple):
     rule_state: optax.OptState
 
 
-class _LayoutKey(str):
-    """Carries a layout in a state's tree structure, as the key of a dict of one entry.
-
-    Flax and orbax can store that, unlike a node of our own. The text is a digest, so that jit, and
-    a checkpoint that is being restored, tell two layouts apart.
-    """
-
-    layout: Layout
+settings = names.settings  # until its users have moved
 
 
-def _attach(layout: Layout | None, rule_state: optax.OptState) -> optax.OptState:
-    if layout is None:
-        return rule_state
-    declared = {name: value for name, value in settings(layout).items() if value not in (None, ())}
-    key = _LayoutKey(f"layout_{hashlib.sha256(repr(declared).encode()).hexdigest()[:12]}")
-    key.layout = layout
-    return {key: rule_state}
-
-
-def _detach(carried: Any) -> tuple[Layout | None, optax.OptState]:
-    """The inverse of `_attach`."""
-    if isinstance(carried, dict) and isinstance(key := next(iter(carried), None), _LayoutKey):
-        return key.layout, carried[key]
-    return None, carried
-
-
-_OUTER_LAYOUT: contextvars.ContextVar[Layout | None] = contextvars.ContextVar("outer", default=None)
-
-
-@contextlib.contextmanager
-def _handing_on(layout: Layout | None) -> Iterator[None]:
-    """Inside it `as_optax` defaults to this layout, so that a user's wrapper cannot drop it."""
-    token = _OUTER_LAYOUT.set(layout)
-    try:
-        yield
-    finally:
-        _OUTER_LAYOUT.reset(token)
-
-
-def as_optax(
-    optimizer: "Optimizer", num_steps: Scalar | None, layout: Layout | None
-) -> optax.GradientTransformationExtraArgs:
-    """`optimizer.as_optax`, which a subclass may have overridden without the argument `layout`."""
-    if layout is not None and "layout" in inspect.signature(optimizer.as_optax).parameters:
-        return optimizer.as_optax(num_steps, layout=layout)
-    with _handing_on(layout):
-        return optimizer.as_optax(num_steps)
+def as_optax(optimizer: "Optimizer", num_steps: Any, layout: Any) -> Any:  # likewise
+    return optimizer.as_optax(num_steps, layout)
 
 
 class Optimizer(abc.ABC):
-    """A shell that carries parameters, model state and the step count around one optax rule.
+    """An update rule, with methods that carry the parameters, model state and step count.
 
-    A subclass writes `rule`. The shell shows that rule float32 (or wider) leaves that are never
-    empty, keeps the dtypes of its state fixed, and shards that state as the parameters are.
+    A subclass writes `rule`. The rule sees only leaves that are float32 or wider and not empty. For
+    bfloat16 and float16 weights it sees float32 master copies, so that no step is lost to rounding.
+    Its state keeps fixed dtypes, and is sharded as the parameters are.
 
     Examples:
         >>> import optax
@@ -119,106 +72,77 @@ class Optimizer(abc.ABC):
     """
 
     needs_loss = False
+    """Whether `update` must be given the loss."""
     needs_num_steps = False
+    """Whether `init` and `as_optax` must be given the length of the run."""
     accepts_complex = False
+    """Whether the parameters may be complex."""
     averages_params = False
     """Whether `eval_params` differs from the weights that are trained."""
     gradients_per_step = 1
-    """Above 1, the rule is also given `grad_fn`, and the benchmark charges for the calls."""
+    """The number of gradients that a step takes. Above 1, the rule is also given `grad_fn`."""
     layout: Layout | None = None
-    """What `as_optax` or `init` was given, for `rule` to pass to `layout.read`."""
-    _facts: facts.Default | None = None
+    """How the model stores its weights. A `rule` passes it to `layout.read`."""
+    facts: Facts | None = None
+    """What was stated about the run, or None. Only the `init` of a `rule` sees it."""
+    _default_facts: Callable[[Scalar | None], Facts] | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "eval_params" in vars(cls):  # an optax loop calls it directly, with the whole state
+            cls.eval_params = precision.on_master_weights(cls.eval_params)  # type: ignore[method-assign]
 
     @abc.abstractmethod
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        """The update rule for a run of `num_steps`, which may be traced."""
+        """Builds the update rule for a run of `num_steps`, which may be traced."""
 
     @property
     def name(self) -> str:
+        """The name that results and logs use."""
         return type(self).__name__
 
     def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
-        """The weights to evaluate, given the state of `as_optax`. Averaging rules override it."""
+        """Returns the weights to evaluate, given the state of `as_optax`.
+
+        A rule that averages its weights overrides this method.
+        """
         return params
 
-    def _with_layout(self, layout: Layout | None) -> "Optimizer":
-        if layout is None:
-            return self
-        if not isinstance(layout, Layout):
-            raise MetaoptError(f"layout must be a metaopt.Layout; got {layout!r}.")
-        twin = copy.copy(self)
-        object.__setattr__(twin, "layout", layout)  # a subclass may be frozen
-        return twin
+    def with_defaults(
+        self, layout: Layout | None = None, facts: Callable[[Scalar | None], Facts] | None = None
+    ) -> "Optimizer":
+        """Returns a copy that uses this layout and these facts where a caller gives none.
 
-    def _with_facts(self, default: facts.Default) -> "Optimizer":
-        twin = copy.copy(self)
-        object.__setattr__(twin, "_facts", default)
-        return twin
+        Args:
+            layout: How the model stores its weights.
+            facts: A function from `num_steps` to the facts of a run of that length.
+        """
+        shell.check_layout(layout)
+        given = {"layout": layout, "_default_facts": facts}
+        return shell.replaced(self, **{k: v for k, v in given.items() if v is not None})
+
+    def _with_layout(self, layout: Any) -> "Optimizer":  # until its users have moved
+        return self.with_defaults(layout=layout)
+
+    def _with_facts(self, facts: Any) -> "Optimizer":  # likewise
+        return self.with_defaults(facts=facts)
 
     def as_optax(
-        self, num_steps: Scalar | None = None, layout: Layout | None = None
+        self,
+        num_steps: Scalar | None = None,
+        layout: Layout | None = None,
+        facts: Facts | None = None,
     ) -> optax.GradientTransformationExtraArgs:
-        """This optimizer for an optax loop: `tx.update(grads, state, params, value=loss)`.
+        """Returns the rule for an optax loop: `tx.update(grads, state, params, value=loss)`.
+
+        Inside another optimizer's `rule`, `layout` and `facts` default to that optimizer's.
 
         Args:
             num_steps: The length of the run, which may be traced.
-            layout: How the model stores its weights. In another optimizer's `rule`, it defaults
-                to that one's.
+            layout: How the model stores its weights.
+            facts: What is known about the run, as a `tasks.Facts`.
         """
-        if num_steps is not None:
-            check_positive("num_steps", num_steps)
-        elif self.needs_num_steps:
-            raise MetaoptError(f"{self.name} needs the length of the run: pass num_steps=...")
-        layout = _OUTER_LAYOUT.get() if layout is None else layout
-        with _handing_on(layout):
-            rule = optax.with_extra_args_support(self._with_layout(layout).rule(num_steps))
-
-        def first_state(params: Tree) -> optax.OptState:
-            with facts.by_default(self._facts, num_steps):
-                state = trees.unshared(rule.init(params), params)
-            return trees.cast_like(state, state)
-
-        def init(params: Tree) -> optax.OptState:
-            if not self.accepts_complex and any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
-                raise MetaoptError(
-                    f"{self.name} does not support complex parameters. Use SGD, SGDM, Adam or "
-                    "AdamW, or store real and imaginary parts as separate arrays."
-                )
-            params = widen(params)
-            with whole_model(params) as is_outermost:
-                if not is_outermost:
-                    return first_state(params)
-                if layout is not None:
-                    layout.check(params)
-                return sharding.init(first_state, params)
-
-        def update(
-            updates: Tree, state: optax.OptState, params: Tree = None, **extra: Any
-        ) -> tuple[Tree, optax.OptState]:
-            self._check_extra_arguments(extra)
-            if grad_fn := extra.get("grad_fn"):
-                extra["grad_fn"] = lambda wide: widen(grad_fn(narrow(wide, params)))
-            step, grads = rule.update, widen(updates)
-            with whole_model(grads) as is_outermost:
-                if is_outermost:
-                    step = functools.partial(sharding.update, step)
-                steps, new_state = step(grads, state, widen(params), **extra)
-            return narrow(steps, updates), trees.cast_like(new_state, state)
-
-        return optax.GradientTransformationExtraArgs(init, update)
-
-    def _check_extra_arguments(self, extra: Mapping[str, Any]) -> None:
-        if self.needs_loss and extra.get("value") is None:
-            raise MetaoptError(
-                f"{self.name} needs the loss: pass loss=... to update, or value=... to the optax "
-                "transformation. Flax's TrainState.apply_gradients cannot forward it, so call "
-                "state.tx.update(grads, state.opt_state, state.params, value=loss) yourself."
-            )
-        if self.gradients_per_step > 1 and extra.get("grad_fn") is None:
-            raise MetaoptError(
-                f"{self.name} takes a second gradient: pass grad_fn=..., a function from "
-                "parameters to their gradient on the same batch."
-            )
+        return shell.transformation(self, num_steps, layout, facts)
 
     def init(
         self,
@@ -227,18 +151,20 @@ class Optimizer(abc.ABC):
         num_steps: Scalar | None = None,
         key: jax.Array | None = None,
         layout: Layout | None = None,
+        facts: Facts | None = None,
     ) -> OptState:
-        """The state before the first step.
+        """Returns the state before the first step.
 
         Args:
             params: Any tree of arrays.
-            model_state: Carried along for `get_state`.
+            model_state: What the model updates itself. The state carries it for `get_state`.
             num_steps: The length of the run, which may be traced.
-            key: Unused.
+            key: It is accepted and not used.
             layout: How the model stores its weights. The state remembers it.
+            facts: What is known about the run, as a `tasks.Facts`.
         """
         params, model_state = trees.cast_like((params, model_state), (params, model_state))
-        rule_state = _attach(layout, as_optax(self, num_steps, layout).init(params))
+        rule_state = shell.attach(layout, self.as_optax(num_steps, layout, facts).init(params))
         horizon = None if num_steps is None else jnp.asarray(num_steps, jnp.int32)
         return OptState(params, model_state, jnp.zeros((), jnp.int32), horizon, rule_state)
 
@@ -251,45 +177,44 @@ class Optimizer(abc.ABC):
         key: jax.Array | None = None,
         grad_fn: Callable[[Tree], Tree] | None = None,
     ) -> OptState:
-        """One step.
+        """Takes one step, and returns the new state.
 
         Args:
-            state: From `init`, or from the last step.
+            state: The state from `init`, or from the last step.
             grad: The gradient at `get_params(state)`.
             loss: The loss there, for an optimizer that `needs_loss`.
-            model_state: The new one. Without it, the old one is kept.
-            key: For a rule that draws random numbers.
-            grad_fn: From parameters to their gradient on the same batch, for SAM.
+            model_state: The model's new state. Without it, the old one is kept.
+            key: A key for a rule that draws random numbers.
+            grad_fn: A function from parameters to their gradient on the same batch, for SAM.
         """
         given = {"value": loss, "key": key, "grad_fn": grad_fn}
         extra = {name: value for name, value in given.items() if value is not None}
-        layout, rule_state = _detach(state.rule_state)
-        steps, rule_state = as_optax(self, state.num_steps, layout).update(
+        layout, rule_state = shell.detach(state.rule_state)
+        steps, rule_state = self.as_optax(state.num_steps, layout).update(
             grad, rule_state, state.params, **extra
         )
         return state._replace(
             params=optax.apply_updates(state.params, steps),
             model_state=state.model_state if model_state is None else model_state,
             iteration=optax.safe_increment(state.iteration),
-            rule_state=_attach(layout, rule_state),
+            rule_state=shell.attach(layout, rule_state),
         )
 
     def get_params(self, state: OptState) -> Tree:
-        """The weights at which to take the next gradient."""
+        """Returns the weights at which to take the next gradient."""
         return state.params
 
     def get_eval_params(self, state: OptState) -> Tree:
-        """The weights to evaluate: an average for schedule-free and EMA, else `get_params`."""
-        layout, rule_state = _detach(state.rule_state)
-        params = self._with_layout(layout).eval_params(rule_state, widen(state.params))
-        return narrow(params, state.params)
+        """Returns the weights to evaluate: an average if the rule keeps one, else `get_params`."""
+        layout, rule_state = shell.detach(state.rule_state)
+        return self.with_defaults(layout).eval_params(rule_state, state.params)
 
     def get_state(self, state: OptState) -> Tree:
-        """The model's own state."""
+        """Returns the model's own state."""
         return state.model_state
 
     def set_params(self, state: OptState, params: Tree) -> OptState:
-        """The state with other weights. What the rule has accumulated stays."""
+        """Returns the state with other weights. What the rule has accumulated stays."""
         return state._replace(params=trees.cast_like(params, state.params))
 
 
@@ -316,56 +241,18 @@ class LearnedOptimizer(abc.ABC):
     """
 
     recipe_defaults: ClassVar[Mapping[str, Any]] = {}
-    """Values for the keys that a recipe leaves unset, such as `estimator`, `sigma` and
+    """The values for the keys that a recipe leaves unset, such as `estimator`, `sigma` and
     `outer_rate`. The last two depend on the units of theta."""
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Tree:
-        """Fresh meta-parameters."""
+        """Returns fresh meta-parameters."""
 
     @abc.abstractmethod
     def opt_fn(self, theta: Tree) -> Optimizer:
-        """The optimizer that `theta`, which may be traced, stands for."""
+        """Returns the optimizer that `theta`, which may be traced, stands for."""
 
     @property
     def name(self) -> str:
-        return describe(self)
-
-
-def settings(instance: Any) -> dict[str, Any]:
-    """The fields of a dataclass; nothing for any other object."""
-    if not dataclasses.is_dataclass(instance):
-        return {}
-    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
-
-
-def describe(instance: Any, short_names: Mapping[str, str] | None = None) -> str:
-    """The class, then every setting, as in `SGDM_lr0.01_m0.9`."""
-    parts = [type(instance).__name__]
-    for key, value in settings(instance).items():
-        if isinstance(value, jax.core.Tracer):
-            value = "traced"
-        elif hasattr(value, "name") or callable(value):
-            label = getattr(value, "name", None) or getattr(value, "__name__", type(value).__name__)
-            value = f"({label})"
-        parts.append(f"{(short_names or {}).get(key, key.replace('_', ''))}{value}")
-    return "_".join(parts)
-
-
-def widen(tree: Tree) -> Tree:
-    """At least float32, with a zero standing in for each empty leaf."""
-
-    def widen_leaf(leaf: Any) -> jax.Array:
-        leaf = jnp.asarray(leaf)
-        dtype = jnp.float32 if leaf.dtype.itemsize < 4 else leaf.dtype
-        if leaf.size == 0:
-            return jnp.zeros([max(length, 1) for length in leaf.shape], dtype)
-        return leaf.astype(dtype)
-
-    return jax.tree.map(widen_leaf, tree)
-
-
-def narrow(tree: Tree, template: Tree) -> Tree:
-    """The inverse of `widen`."""
-    tree = jax.tree.map(lambda leaf, like: leaf if jnp.size(like) else like, tree, template)
-    return trees.cast_like(tree, template)
+        """The name that results and logs use."""
+        return names.describe(self)

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from test_every_optimizer import build
 
 from metaopt import Layout, MetaoptError, base, baselines, learned, pretrained
+from metaopt._rules.facts import Facts
 from metaopt._util import trees
 from metaopt.layout import read
 
@@ -70,9 +71,8 @@ def test_haiku():
     }
 
 
-@pytest.mark.parametrize("layout", [None, Layout()])
 @pytest.mark.parametrize("has_bias", [True, False])
-def test_flax_attention_apart_and_scanned(layout, has_bias):
+def test_flax_attention_apart_and_scanned(has_bias):
     class Block(nn.Module):
         @nn.compact
         def __call__(self, x, _):
@@ -80,7 +80,7 @@ def test_flax_attention_apart_and_scanned(layout, has_bias):
 
     scanned = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
     for model, stack in (Block(), 1), (scanned(), 3):
-        for view in read(layout, jax.eval_shape(model.init, KEY, np.zeros((4, 8)), None)):
+        for view in read(None, jax.eval_shape(model.init, KEY, np.zeros((4, 8)), None)):
             expected = (8, 8) if view.path.endswith("kernel") else (8,)
             assert (view.stack, view.canonical_shape) == (stack, expected), view
 
@@ -119,8 +119,7 @@ def test_equinox():
         "embed/weight": "embedding io",
     }
     assert reading(Layout(), params) == reading(Layout(outputs_first=True), params) == inferred
-    without = inferred | {"c/weight": "matrix sio", "embed/weight": "matrix io"}
-    assert reading(None, params) == without
+    assert reading(None, params) == inferred
 
 
 @pytest.mark.parametrize(
@@ -156,8 +155,7 @@ def test_hugging_face(model):
     assert reading(Layout(), params) == {path: expected for path, (_, expected) in model.items()}
 
 
-@pytest.mark.parametrize("layout", [None, Layout()])
-def test_names_that_only_resemble_a_gain_or_a_head(layout):
+def test_names_that_only_resemble_a_gain_or_a_head():
     expected = {
         "ada_ln/w": ((4, 6), "matrix io"),
         "ada_ln/b": ((6,), "vector o"),
@@ -167,31 +165,19 @@ def test_names_that_only_resemble_a_gain_or_a_head(layout):
         "spectral_norm/w": ((4, 6), "matrix io"),
     }
     params = shaped({path: shape for path, (shape, _) in expected.items()})
-    assert reading(layout, params) == {path: read_as for path, (_, read_as) in expected.items()}
+    assert reading(None, params) == {path: read_as for path, (_, read_as) in expected.items()}
 
 
-def test_without_a_layout_a_long_window_is_not_taken_for_attention():
-    shapes = {"conv": (6, 2, 3), "filter": (7, 2, 3), "heads": (6, 2, 3)}
-    matrices = {"conv": (12, 3), "filter": (14, 3), "heads": (6, 6)}
-    params, grads = shaped(shapes), random_tree(shapes, steps=(1,))
-    flat = {key: grad.reshape(1, *matrices[key]) for key, grad in grads.items()}
-    optimizer = baselines.Muon(0.1)
-    expected = run(optimizer, shaped(matrices), flat, None)
-    moved = run(optimizer, params, grads, None)
-    assert_close({key: x.reshape(matrices[key]) for key, x in moved.items()}, expected, atol=1e-5)
-
-
-def test_without_a_layout_the_rank_decides_what_is_not_evident():
+def test_the_rank_decides_what_no_name_tells():
     expected = {
         "a": ((4, 6), "matrix io"),
         "b": ((6, 4), "matrix io"),
-        "gain": ((1, 6), "matrix io"),
-        "layers/conv1/kernel": ((3, 3, 4, 4), "convolution wwio"),
-        "layers/conv2/kernel": ((3, 3, 4, 16), "convolution wwio"),
+        "row": ((1, 6), "matrix io"),
+        "layers/conv/filter": ((3, 3, 4, 4), "convolution wwio"),
         "left": ((8, 2, 4), "matrix ioo"),
         "right": ((2, 4, 8), "matrix iio"),
         "tie": ((3, 2, 3), "matrix ioo"),
-        "weight": ((5, 6, 7), "matrix iio"),
+        "z": ((5, 6, 7), "matrix iio"),
     }
     params = shaped({path: shape for path, (shape, _) in expected.items()})
     assert reading(None, params) == {path: read_as for path, (_, read_as) in expected.items()}
@@ -379,16 +365,43 @@ class OwnWrapper(base.Optimizer):
         return Stacks().as_optax(num_steps)
 
 
-class OwnShell(Stacks):
-    def as_optax(self, num_steps=None):
-        return super().as_optax(num_steps)
-
-
-@pytest.mark.parametrize("optimizer", [OwnWrapper(), OwnShell()])
-def test_a_subclass_that_knows_nothing_of_layouts_passes_them_on(optimizer):
+def test_a_wrapper_that_knows_nothing_of_layouts_passes_them_on():
+    optimizer = OwnWrapper()
     params, grads = shaped({"mine": (2, 4)}), shaped({"mine": (1, 2, 4)})
     assert run(optimizer, params, grads, Layout(stacked=["mine"]))["mine"].mean() == 2
     assert run(optimizer, params, grads, None)["mine"].mean() == 1
+
+
+@pytest.mark.parametrize("layout", [None, Layout()])
+def test_a_group_is_read_with_the_bias_that_went_to_another_group(layout):
+    params = shaped({"w": (3, 4, 5), "b": (3, 5)})
+    optimizer = baselines.Groups(OwnWrapper(), frozen="b")
+    assert run(optimizer, params, jax.tree.map(lambda x: x[None], params), layout)["w"].mean() == 3
+
+
+class Epochs(base.Optimizer):
+    """Its state is the epochs that it was told."""
+
+    def rule(self, num_steps):
+        return optax.GradientTransformation(lambda _: self.facts.epochs, optax.identity().update)
+
+
+def test_stated_facts_pass_through_any_wrapper_and_override_the_default():
+    class Own(base.Optimizer):
+        def rule(self, num_steps):
+            return by_default.as_optax(num_steps)
+
+    by_default = Epochs().with_defaults(facts=lambda num_steps: Facts(num_steps / 5))
+    optimizer = baselines.ClipByValue(Own())
+    assert optimizer.init(1.0, num_steps=10).rule_state == (2,)
+    assert optimizer.init(1.0, num_steps=10, facts=Facts(7.0)).rule_state == (7,)
+
+
+def test_a_default_layout_yields_only_to_a_given_one():
+    params, grads = shaped({"mine": (2, 4)}), shaped({"mine": (1, 2, 4)})
+    optimizer = baselines.ZeroNans(Stacks().with_defaults(Layout(stacked=["mine"])))
+    assert run(optimizer, params, grads, None)["mine"].mean() == 2
+    assert run(optimizer, params, grads, Layout())["mine"].mean() == 1
 
 
 def test_a_group_may_name_only_hidden_parameters():

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from metaopt._util import facts, trees
+from metaopt._rules.facts import Facts
+from metaopt._util import trees
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, OptState, Scalar
 
@@ -18,10 +19,8 @@ def start(
 ) -> OptState:
     """The optimizer's first state, for the weights that `task.init` gave."""
     params, model_state = weights
-    with facts.stating(lambda: facts.Facts() if horizon is None else task.facts(horizon)):
-        if task.layout is None:  # a subclass may have overridden `init` without this argument
-            return optimizer.init(params, model_state, num_steps=horizon)
-        return optimizer.init(params, model_state, num_steps=horizon, layout=task.layout)
+    facts = Facts() if horizon is None else task.facts(horizon)
+    return optimizer.init(params, model_state, num_steps=horizon, layout=task.layout, facts=facts)
 
 
 def step_keys(key: jax.Array) -> jax.Array:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from metaopt._util import limits
+from metaopt._util.names import describe, settings
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, Scalar, describe, settings
+from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import roles, schedules
 from metaopt.baselines.spaces import Space
 

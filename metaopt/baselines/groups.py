@@ -10,8 +10,9 @@ import optax
 
 from metaopt._util import trees
 from metaopt._util.errors import MetaoptError
+from metaopt._util.names import settings
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, Scalar, as_optax, settings
+from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import schedules
 from metaopt.baselines.wrappers import Wrapper
 from metaopt.layout import paths
@@ -79,7 +80,7 @@ class Groups(Wrapper):
         ]
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        rules = [as_optax(member, num_steps, self.layout) for member in self._members()]
+        rules = [member.as_optax(num_steps, self.layout, self.facts) for member in self._members()]
 
         def init(params: Tree) -> _States:
             labels = self._labels(params)

@@ -20,7 +20,7 @@ from metaopt.baselines import roles
 from metaopt.baselines.baseline import TINY, Baseline, bounded, norm
 from metaopt.baselines.schedules import Rate
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, around
-from metaopt.layout import Layout, View
+from metaopt.layout import View, read
 
 _RELATIVE_DAMPING = 1e-6
 
@@ -146,9 +146,8 @@ class _Kronecker(Baseline):
         return rows, columns
 
     def _grids(self, tree: Tree) -> list[_Grid]:
-        layout = self.layout or Layout() if self.one_sided_embeddings else self.layout
         grids = []
-        for view in roles.matrix_views(layout, tree):
+        for view in read(self.layout, tree):
             down, across = (math.ceil(n / self.block_size) for n in (view.inputs, view.outputs))
             is_embedding = self.one_sided_embeddings and view.role in roles.EMBEDDING_ROLES
             if not (is_embedding and down * across > 1):

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from metaopt._util.errors import check_positive
+from metaopt._util.names import settings
 from metaopt._util.trees import Tree
-from metaopt.base import LearnedOptimizer, Optimizer, settings
+from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.baselines import registry, schedules
 
 

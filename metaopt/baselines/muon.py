@@ -15,6 +15,7 @@ from metaopt.baselines import roles
 from metaopt.baselines.baseline import Baseline, norm
 from metaopt.baselines.schedules import Rate
 from metaopt.baselines.spaces import MOMENTUM, WEIGHT_DECAY, around
+from metaopt.layout import read
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ADAM_UPDATE_RMS = 0.2
@@ -86,7 +87,7 @@ class Muon(Baseline):
     def _directions(self, tree: Tree) -> Tree:
         """Matrices of one shape are one batch, so that a deep model compiles like a shallow one."""
         leaves, structure = jax.tree.flatten(tree)
-        views, by_shape = roles.matrix_views(self.layout, tree), collections.defaultdict(list)
+        views, by_shape = read(self.layout, tree), collections.defaultdict(list)
         for place, view in enumerate(views):
             by_shape[view.inputs, view.outputs].append(place)
         for places in by_shape.values():

@@ -10,12 +10,12 @@ import optax
 from metaopt._util.errors import MetaoptError
 from metaopt._util.limits import NonNegative, Positive
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, Scalar, as_optax
+from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import schedules
 from metaopt.baselines.baseline import Baseline, norm
 from metaopt.baselines.schedules import Rate
 from metaopt.baselines.wrappers import Accumulate, Wrapper
-from metaopt.layout import View, read
+from metaopt.layout import View, is_declared, read
 
 _State = tuple[optax.OptState, jax.Array, list[jax.Array | None]]
 """The inner state, the steps taken, and what the wrapper remembers of each tensor's start."""
@@ -59,7 +59,7 @@ class _AtLearningRate(Wrapper):
         """One tensor's step, given the optimizer's, and what `_remember` returned."""
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        inner = as_optax(self.optimizer, num_steps, self.layout)
+        inner = self.optimizer.as_optax(num_steps, self.layout, self.facts)
         schedule = schedules.bind(self._rate(), num_steps)
 
         def init(params: Tree) -> _State:
@@ -161,6 +161,6 @@ class CautiousDecay(_AtLearningRate):
     def _step(
         self, step: jax.Array, param: jax.Array, view: View, start: jax.Array | None, rate: Scalar
     ) -> jax.Array:
-        if self.layout is not None and view.role == "vector":
+        if is_declared(self.layout) and view.role == "vector":
             return step
         return step - rate * self.weight_decay * jnp.where(jnp.sign(step) * param <= 0, param, 0)

@@ -8,7 +8,6 @@ import optax
 
 from metaopt._util.limits import Decay
 from metaopt._util.trees import Tree
-from metaopt.base import as_optax
 from metaopt.baselines import roles
 from metaopt.baselines.baseline import TINY
 from metaopt.baselines.muon import _ADAM_UPDATE_RMS, Muon
@@ -92,7 +91,7 @@ class NorMuon(Muon):
         if self.embedding_rate_factor is not None:
             rules["embedding"] = optax.identity()
         return optax.chain(
-            as_optax(muon, None, self.layout),
+            muon.as_optax(None, self.layout, self.facts),
             optax.scale(-1.0),  # from a step at rate 1 to its direction
             roles.partition(self.layout, rules, vector="vector", matrix="matrix"),
             *roles.scale_outer(self.layout, self.outer_rate_factor),

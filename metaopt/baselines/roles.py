@@ -1,6 +1,5 @@
 """Treats tensors by the role that the layout gives them."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -9,7 +8,7 @@ import optax
 
 from metaopt._util.trees import Tree
 from metaopt.base import Scalar
-from metaopt.layout import Layout, View, read
+from metaopt.layout import Layout, View, is_declared, read
 
 T = TypeVar("T")
 
@@ -20,28 +19,13 @@ Mask = Tree | Callable[[Tree], Tree]
 """As optax takes it: a tree of booleans, or a function from the parameters to one."""
 
 
-def matrix_views(layout: Layout | None, tree: Tree) -> list[View]:
-    """`read`, but with no layout a rank-3 tensor's outputs are its last axis, as in optax's Muon.
-
-    Attention kernels are the exception: those that are recognised, or that are (d, heads, d/heads).
-    """
-
-    def cut(view: View) -> View:
-        if layout is not None or view.recognised or view.axes != "ioo":
-            return view
-        is_attention = view.inputs == view.outputs and "conv" not in view.path.lower()
-        return view if is_attention else dataclasses.replace(view, axes="iio")
-
-    return list(map(cut, read(layout, tree)))
-
-
 def _for_each(layout: Layout | None, fact: Callable[[View], T]) -> Callable[[Tree], Tree]:
     return lambda tree: jax.tree.unflatten(jax.tree.structure(tree), map(fact, read(layout, tree)))
 
 
 def decayed(layout: Layout | None, mask: Mask = None) -> Mask:
     """Which tensors weight decay shrinks. With a layout, unless `mask` chooses, all but vectors."""
-    if layout is None or not (mask is None or mask is True):
+    if not is_declared(layout) or not (mask is None or mask is True):
         return mask
     return _for_each(layout, lambda view: view.role != "vector")
 
@@ -50,7 +34,7 @@ def scale_outer(layout: Layout | None, factor: Scalar | None) -> list[optax.Grad
     """The links of a chain that scale embeddings, heads and vectors. None adds no state."""
     if factor is None:
         return []
-    is_outer = _for_each(layout or Layout(), lambda view: view.role in OUTER_ROLES)
+    is_outer = _for_each(layout, lambda view: view.role in OUTER_ROLES)
 
     def scale(steps: Tree, params: Tree) -> Tree:
         return jax.tree.map(lambda yes, x: factor * x if yes else x, is_outer(steps), steps)
@@ -70,7 +54,7 @@ def partition(
         kinds = _for_each(layout, lambda view: vector if view.role == "vector" else matrix)(tree)
         if "embedding" not in rules:
             return kinds
-        is_outer = _for_each(layout or Layout(), lambda view: view.role in EMBEDDING_ROLES)
+        is_outer = _for_each(layout, lambda view: view.role in EMBEDDING_ROLES)
         return jax.tree.map(lambda yes, kind: "embedding" if yes else kind, is_outer(tree), kinds)
 
     return optax.partition(rules, labels)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import optax
 
-from metaopt.base import Scalar, as_optax
+from metaopt.base import Scalar
 from metaopt.baselines.wrappers import Wrapper
 
 
@@ -18,5 +18,5 @@ class Scaled(Wrapper):
         return f"_{super().name}"
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        inner = as_optax(self.optimizer, num_steps, self.layout)
+        inner = self.optimizer.as_optax(num_steps, self.layout, self.facts)
         return optax.chain(inner, optax.scale(self.factor))

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from metaopt._util import limits
 from metaopt._util.errors import MetaoptError, check_non_negative
 from metaopt._util.limits import Fraction, NonNegative, Positive
-from metaopt.base import Scalar, describe
+from metaopt._util.names import describe
+from metaopt.base import Scalar
 
 __all__ = [
     "Constant",

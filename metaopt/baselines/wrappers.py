@@ -11,8 +11,9 @@ import optax
 from metaopt._util import limits, trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.limits import Count, Decay, Positive
+from metaopt._util.names import describe
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, Scalar, as_optax, describe
+from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import roles, schedules
 from metaopt.baselines.baseline import norm
 from metaopt.baselines.schedules import Rate
@@ -61,7 +62,7 @@ class Wrapper(Optimizer):
         self, num_steps: Scalar | None, change: Callable[[Tree], Tree]
     ) -> optax.GradientTransformationExtraArgs:
         """The inner rule, which sees every gradient through `change`."""
-        inner = as_optax(self.optimizer, num_steps, self.layout)
+        inner = self.optimizer.as_optax(num_steps, self.layout, self.facts)
 
         def update(
             grad: Tree, state: _Inner, params: Tree = None, **extra: Any
@@ -211,7 +212,7 @@ class WeightDecay(Wrapper):
         rate = schedules.bind(self.rate, num_steps)
         negative = (lambda step: -rate(step)) if callable(rate) else -rate
         decay = optax.add_decayed_weights(negative, roles.decayed(self.layout, self.mask))
-        return optax.chain(as_optax(self.optimizer, num_steps, self.layout), decay)
+        return optax.chain(self.optimizer.as_optax(num_steps, self.layout, self.facts), decay)
 
 
 @dataclass
@@ -242,7 +243,7 @@ class Accumulate(Wrapper):
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         updates = None if num_steps is None else jnp.maximum(num_steps // self.steps, 1)
-        inner = as_optax(self.optimizer, updates, self.layout)
+        inner = self.optimizer.as_optax(updates, self.layout, self.facts)
 
         def init(params: Tree) -> _AccumulateState:
             counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
@@ -307,7 +308,7 @@ class Graft(Wrapper):
         return [self.optimizer, self.magnitude]
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        rules = [as_optax(member, num_steps, self.layout) for member in self._members()]
+        rules = [member.as_optax(num_steps, self.layout, self.facts) for member in self._members()]
 
         def graft(direction: jax.Array, sized: jax.Array) -> jax.Array:
             return direction / norm(direction) * norm(sized)
@@ -352,7 +353,7 @@ class EMA(Wrapper):
         self.averages_params = True
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        inner = as_optax(self.optimizer, num_steps, self.layout)
+        inner = self.optimizer.as_optax(num_steps, self.layout, self.facts)
 
         def update(
             grad: Tree, state: _EMAState, params: Tree = None, **extra: Any

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-Shape = tuple[int, ...]
+from metaopt.layout.view import Shape
 
 _WEIGHT = r"(kernel|weight|w|W)([_\d].*)?|.*_(kernel|weight|w)"
 _BIAS_OF = {"kernel": "bias", "weight": "bias", "w": "b", "W": "b"}

@@ -4,6 +4,7 @@ import fnmatch
 from collections.abc import Iterable
 
 import jax
+import numpy as np
 import optax
 
 from metaopt._util.errors import MetaoptError
@@ -20,20 +21,35 @@ def _is_flax_box(node: object) -> bool:
 
 
 def of(tree: Tree) -> list[str]:
-    """Each leaf's path, such as `mlp/linear_0/w`, without the `value` that a Flax box adds."""
+    """Returns each leaf's path, such as `mlp/linear_0/w`, without a Flax box's `value`."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box)
     return [path_name(path) for path, node in nodes for _ in jax.tree.leaves(node)]
 
 
+def shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
+    """Returns each leaf's shape by its path, in the order of the leaves."""
+    found: dict[str, tuple[int, ...]] = {}
+    for path, leaf in zip(of(tree), jax.tree.leaves(tree), strict=True):
+        while path in found:  # such as {"a/b": x, "a": {"b": y}}
+            path += "/"
+        found[path] = np.shape(leaf)
+    return found
+
+
 def with_hidden(tree: Tree) -> Tree:
-    """With a leaf for each tensor that optax.masked or optax.partition hides from an optimizer."""
+    """Adds a leaf for each tensor that `optax.masked` or `optax.partition` hides."""
     return jax.tree.map(lambda _: 0, tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
 
 
 def matches(pattern: str, path: str) -> bool:
-    """Whether the pattern, which may be a glob, is a run of whole names in the path."""
+    """Tells whether the pattern, which may be a glob, is a run of whole names in the path."""
     globs = pattern, f"*/{pattern}", f"{pattern}/*", f"*/{pattern}/*"
     return any(fnmatch.fnmatchcase(path, glob) for glob in globs)
+
+
+def named(patterns: Iterable[str], path: str) -> bool:
+    """Tells whether one of a layout's patterns matches. Dots separate names as slashes do."""
+    return any(matches(pattern.replace(".", "/"), path.replace(".", "/")) for pattern in patterns)
 
 
 def no_match(pattern: str, paths: Iterable[str], kind: str = "parameter") -> MetaoptError:

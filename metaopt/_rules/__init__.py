@@ -1,0 +1,1 @@
+"""What optimizers are built from, hand-designed and learned alike."""
