@@ -58,11 +58,16 @@ def table(name: str, rows: int, size: int, stddev: float = 1.0) -> jax.Array:
     return hk.get_parameter(name, (rows, size), init=hk.initializers.RandomNormal(stddev))
 
 
+def _add_bias(y: jax.Array) -> jax.Array:
+    bias = hk.get_parameter("b", y.shape[-1:], init=jnp.zeros)
+    return y + jax.lax.broadcast_to_rank(bias, y.ndim)
+
+
 class Linear(hk.Linear):
     def __call__(self, x: jax.Array, *, precision: Any = None) -> jax.Array:
         shape = x.shape[-1], self.output_size
         y = product(x, hk.get_parameter("w", shape, init=self.w_init or normal(x.shape[-1])))
-        return y + hk.get_parameter("b", shape[1:], init=jnp.zeros) if self.with_bias else y
+        return _add_bias(y) if self.with_bias else y
 
 
 class Conv(hk.Module):
@@ -85,7 +90,7 @@ class Conv(hk.Module):
             for i, j in np.ndindex(3, 3)
         ]
         y = product(jnp.concatenate(shifted, -1), kernel.reshape(-1, self.channels))
-        return y + hk.get_parameter("b", (self.channels,), init=jnp.zeros) if self.with_bias else y
+        return _add_bias(y) if self.with_bias else y
 
 
 def transformer_block(x: jax.Array, context: Context, heads: int, causal: bool) -> jax.Array:

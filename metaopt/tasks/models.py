@@ -101,7 +101,7 @@ def _patch_tokens(x: jax.Array, side: int, size: int) -> jax.Array:
 
 def vit(x: jax.Array, c: Context, patch: int, size: int, blocks: int, heads: int) -> jax.Array:
     x = _patch_tokens(x, patch, c.scaled(size))
-    x = x + table("positions", x.shape[1], x.shape[2], stddev=0.2)
+    x = x + table("positions", x.shape[1], x.shape[2], stddev=0.2)[None]
     for _ in range(blocks):
         x = layers.transformer_block(x, c, heads, causal=False)
     return Linear(c.outputs)(c.dropout(layer_norm(x).mean(1), 0.05))
@@ -126,7 +126,7 @@ def transformer(
 ) -> jax.Array:
     size = c.scaled(size)
     positions = table("positions", x.shape[1], size, embedding_stddev)
-    x = table("symbols", c.outputs, size, embedding_stddev)[x] + positions
+    x = table("symbols", c.outputs, size, embedding_stddev)[x] + positions[None]
     for _ in range(blocks):
         x = layers.transformer_block(x, c, heads, causal)
     return Linear(c.outputs)(layer_norm(x))
