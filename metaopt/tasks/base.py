@@ -45,6 +45,10 @@ class TaskFamily(abc.ABC):
     """How optimizers see the parameters. Without one, it is inferred from names and shapes."""
     num_steps: int | None = None
     """The task's own step budget, which is used unless a benchmark or a recipe gives one."""
+    metric: str = "loss"
+    """What a benchmark judges it by, unless its settings name a metric, as in `max:return`."""
+    scale_axes: Mapping[str, float] = MappingProxyType({})
+    """Its place on each axis of a scale ladder, as in `{"width": 64}`, for a benchmark's report."""
 
     @property
     def data(self) -> Tree:
