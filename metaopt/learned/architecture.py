@@ -87,9 +87,16 @@ class Architecture(LearnedOptimizer):
         return None
 
     @property
-    def _reach(self) -> Callable[[Tree, Tree], Tree] | None:
-        """For a rule that uses only part of theta in a run: `theta, state -> mask` of that part."""
+    def theta_mask(self) -> Callable[[Tree, Tree], Tree] | None:
+        """A function of theta and the rule's state that marks the entries that a run reads.
+
+        It is None for a rule that reads all of theta in every run.
+        """
         return None
+
+    @property
+    def _reach(self) -> Callable[[Tree, Tree], Tree] | None:
+        return self.theta_mask
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
         """Without a layout, a rule sees tensors as they are stored, as published code does."""

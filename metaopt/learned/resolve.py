@@ -100,6 +100,12 @@ def optimizer(
     return NamedOptimizer(label, architecture=found, theta=theta, options=wrapping)
 
 
+def runs_code(spec: str) -> bool:
+    """Whether resolving this SPEC may run a Python file, or the source in a weight file."""
+    target, options = specs.parse(spec)
+    return bool(specs.python_file(target) or options.keys() & {"architecture", "trust_source"})
+
+
 def is_weights(target: str) -> bool:
     path = files.expand(target)
     return bool(versions.file_named(target) or path.exists() or path.suffix or path.parts[1:])

@@ -77,17 +77,28 @@ def save(
         >>> learned.read("sgd.safetensors").provenance
         {'seed': 0}
     """
+    files.write_atomically(path, serialize(architecture, theta, provenance))
+
+
+def describe(architecture: LearnedOptimizer) -> dict[str, Any]:
+    """Returns what a weight file says of its architecture."""
     name = registry.name_of(architecture)
-    header = {
-        "format_version": FORMAT_VERSION,
+    return {
         "architecture": name or type(architecture).__name__,
         "built_in": name is not None,
         "options": stored_options(architecture),
-        "provenance": provenance or {},
     }
+
+
+def serialize(
+    architecture: LearnedOptimizer, theta: Tree, provenance: dict[str, Any] | None = None
+) -> bytes:
+    """Returns the content of a weight file."""
+    header = {"format_version": FORMAT_VERSION} | describe(architecture)
+    header["provenance"] = provenance or {}
     metadata = {"metaopt": json.dumps(header, allow_nan=False)}
     tensors = {key: np.array(leaf, order="C") for key, leaf in trees.by_path(theta).items()}
-    files.write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    return safetensors.numpy.save(tensors, metadata)
 
 
 def load(path: files.PathLike, architecture: Any = None, **options: Any) -> Optimizer:

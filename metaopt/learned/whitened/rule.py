@@ -87,7 +87,7 @@ class Whitened(Architecture):
         return view.role == "embedding" and view.inputs > 1  # one row is pooled with the vectors
 
     @property
-    def _reach(self) -> Callable[[Tree, WhitenedState], Tree] | None:
+    def theta_mask(self) -> Callable[[Tree, WhitenedState], Tree] | None:
         if not self.network:
             return None
         return lambda theta, state: controller.in_use(theta, state.memory.regimes)
