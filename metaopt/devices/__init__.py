@@ -1,7 +1,12 @@
 """Sets JAX up for a run: devices, the compilation cache and other hosts."""
 
+import atexit
 import contextlib
+import ipaddress
 import os
+import signal
+import socket
+import sys
 
 import jax
 
@@ -11,7 +16,9 @@ from metaopt.devices import compilation_cache, launchers
 
 __all__ = ["configure", "connect"]
 
+_LOOPBACK_NAMES = "localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback"
 _HEARTBEAT_SECONDS = 20
+_SHUTDOWN_SECONDS = 3600  # for which the other processes wait while process 0 writes a report
 
 
 def configure(cpu_devices: int | None = None) -> None:
@@ -43,18 +50,21 @@ def connect(
 
     On a single host this does nothing. Processes that see the same GPUs divide them evenly, unless
     `JAX_LOCAL_DEVICE_IDS` is set. The default compilation cache is turned off, since hosts may not
-    share it.
+    share it. A process that ends waits up to an hour for the others, or 20 seconds if it crashed.
 
     Args:
-        coordinator: The `host:port` of process 0, which listens there, or on
-            `JAX_COORDINATOR_BIND_ADDRESS` if that is set.
-        processes: How many there are. Under SLURM or Open MPI it may be left out.
-        process_id: This one's number, from 0. Likewise.
+        coordinator: The `host:port` of process 0, which listens on that address alone. If its own
+            name gives it only a loopback address, it listens on every interface, so that other
+            hosts can join. `JAX_COORDINATOR_BIND_ADDRESS` overrides both.
+        processes: The number of processes. Under SLURM or Open MPI it may be left out.
+        process_id: This process's number, from 0. It may be left out together with `processes`.
 
     Examples:
         >>> import metaopt
         >>> metaopt.devices.connect()
     """
+    if jax.distributed.is_initialized():
+        return
     launch = launchers.detect()
     if launch and processes is None and process_id is None:
         processes, process_id = launch.processes, launch.process_id
@@ -74,14 +84,50 @@ def connect(
         return
     if coordinator is not None and not str(coordinator).rpartition(":")[2].isdigit():
         raise MetaoptError(f"--coordinator must be host:port; got {coordinator!r}.")
+    bind_address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+    is_one_host = processes == (launch.on_this_host if launch else 1)
+    if coordinator and not bind_address and process_id == 0 and not is_one_host:
+        host, _, port = coordinator.rpartition(":")
+        bind_address = f"[::]:{port}" if _is_loopback_only_here(host) else None
     compilation_cache.drop_default()
     jax.distributed.initialize(
         coordinator,
         processes,
         process_id,
         local_device_ids=launch.gpus() if launch else None,
-        # JAX's default would listen on every interface.
-        coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator,
+        coordinator_bind_address=bind_address or coordinator,  # JAX's default is every interface
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
     )
+    atexit.register(_exit_soon_after_a_crash)
+
+
+def _is_loopback_only_here(host: str) -> bool:
+    """Whether the name means loopback on this host, though other hosts reach this one by it.
+
+    Debian and Ubuntu list a host's own name as 127.0.1.1. Which of its other addresses the name
+    means elsewhere cannot be known here.
+    """
+    labels = host.lower().rstrip(".").split(".")
+    is_address = host.startswith("[") or labels[-1].isdigit()
+    if is_address or labels[-1] == "localhost" or labels[0] in _LOOPBACK_NAMES:
+        return False
+    try:
+        found = socket.getaddrinfo(host, None)
+    except socket.gaierror:
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+
+
+def exit_soon() -> None:
+    """Makes a process that has failed wait only briefly for the others when it exits.
+
+    They may be waiting for it in a collective. They stop when they miss its heartbeat.
+    """
+    if jax.distributed.is_initialized():
+        atexit.register(signal.alarm, _HEARTBEAT_SECONDS)
+
+
+def _exit_soon_after_a_crash() -> None:
+    if jax.distributed.is_initialized() and hasattr(sys, "last_value"):  # an uncaught exception
+        signal.alarm(_HEARTBEAT_SECONDS)

@@ -21,19 +21,23 @@ def _default() -> str:
 
 
 def use_default() -> None:
+    """Keeps compiled programs in the user's cache folder, unless JAX has been given another."""
     if jax.config.values[_FOLDER] is None:
         jax.config.update(_FOLDER, _default())
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def drop_default() -> None:
-    """Only process 0 writes. If it alone then skips compiling, GPUs that tune together hang."""
+    """Turns the default cache off, for a run on hosts that may not share it.
+
+    Only process 0 writes to a cache. If it alone skips compiling, GPUs that autotune together hang.
+    """
     if jax.config.values[_FOLDER] == _default():
         jax.config.update(_FOLDER, None)
 
 
 def repair_when_damaged() -> None:
-    """JAX warns of a damaged entry at every run, and never replaces it. So its warning does."""
+    """Deletes a damaged entry when JAX warns of it, since JAX itself never replaces one."""
     if getattr(warnings.showwarning, "func", None) is not _repair_and_show:
         warnings.showwarning = functools.partial(_repair_and_show, warnings.showwarning)
 

@@ -1,47 +1,57 @@
-"""What SLURM, Open MPI or a TPU pod tells a process about its place, through the environment."""
+"""Reads what SLURM, Open MPI or a TPU pod tells a process about its place in a job."""
 
 import os
 import re
 from typing import NamedTuple
 
+import jax
+from jax._src import clusters
+
 
 class Launch(NamedTuple):
-    """One of several processes."""
+    """The place of this process in a job of several."""
 
     processes: int
+    """The number of processes in the job."""
     process_id: int
-    sharing: int
-    """The processes that see the same GPUs as this one, itself included."""
+    """This process's number in the job, from 0."""
+    on_this_host: int
+    """The number of processes on this host, this one included."""
     local_id: int
-    """Its number on its host."""
+    """This process's number on its host, from 0."""
+    has_own_gpus: bool
+    """Whether the launcher shows each process only its own GPUs."""
     names_coordinator: bool
     """Whether JAX can find process 0 by itself."""
 
     def gpus(self) -> list[int] | None:
-        """Its share of the visible GPUs, as JAX's `local_device_ids`, where no ids means all.
+        """Returns this process's share of the visible GPUs, as JAX's `local_device_ids`.
 
-        JAX's own choice is the one GPU whose number is `local_id`.
+        An empty list means all of them. With None, JAX takes the GPU whose number is `local_id`.
         """
         if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
             return None
+        sharing = 1 if self.has_own_gpus else self.on_this_host
         listed = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
         if not listed:
-            return [] if self.sharing == 1 else None
+            return [] if sharing == 1 else None
         visible = len(listed.split(","))
-        if self.sharing == 1 or visible < self.sharing:  # these are its own already
+        if sharing == 1 or visible < sharing:  # these are its own already
             return list(range(visible))
-        each = visible // self.sharing
+        each = visible // sharing
         return list(range(self.local_id * each, (self.local_id + 1) * each))
 
 
 def detect() -> Launch | None:
+    """Returns what Open MPI or SLURM says, or None if neither started several processes."""
     # Open MPI comes first: inside a SLURM job, SLURM's variables describe its daemons.
     if (processes := _number("OMPI_COMM_WORLD_SIZE")) > 1:
         return Launch(
             processes,
             process_id=_number("OMPI_COMM_WORLD_RANK"),
-            sharing=_number("OMPI_COMM_WORLD_LOCAL_SIZE") or 1,
+            on_this_host=_number("OMPI_COMM_WORLD_LOCAL_SIZE") or 1,
             local_id=_number("OMPI_COMM_WORLD_LOCAL_RANK"),
+            has_own_gpus=False,
             names_coordinator="OMPI_MCA_orte_hnp_uri" in os.environ,
         )
     if (processes := _number("SLURM_STEP_NUM_TASKS")) > 1:
@@ -50,15 +60,28 @@ def detect() -> Launch | None:
         return Launch(
             processes,
             process_id=_number("SLURM_PROCID"),
-            sharing=1 if has_own_gpus else _slurm_tasks_on_this_node(),
+            on_this_host=_slurm_tasks_on_this_node(),
             local_id=_number("SLURM_LOCALID"),
+            has_own_gpus=has_own_gpus,
             names_coordinator=True,
         )
     return None
 
 
 def is_tpu_pod() -> bool:
-    return "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    """Whether this is one of several TPU hosts, on Kubernetes Engine or on Compute Engine.
+
+    It uses JAX's own tests, which ask the cloud's metadata server only on a host that has a TPU.
+    """
+    uses_tpu = "tpu" in (jax.config.values["jax_platforms"] or "tpu")
+    if not uses_tpu or os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # one host works alone
+        return False
+    try:
+        kinds = clusters.GkeTpuCluster, clusters.GceTpuCluster
+        cluster = next((kind for kind in kinds if kind.is_env_present()), None)
+        return cluster is not None and cluster.get_process_count() > 1
+    except OSError:  # a hosted notebook has a TPU, but no metadata server
+        return "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
 
 
 def _number(name: str) -> int:
