@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from metaopt.learned import features
 from metaopt.learned.architecture import PerTensor, Tensor
 from metaopt.learned.registry import get, names
-from metaopt.learned.weights import PRETRAINED, Weights, load, pretrained, read, save
+from metaopt.learned.weights import PRETRAINED, Weights, load, pretrained, read, read_source, save
 
 if TYPE_CHECKING:
     from metaopt.learned.entrywise import EntrywiseMLP
@@ -27,6 +27,7 @@ __all__ = [
     "names",
     "pretrained",
     "read",
+    "read_source",
     "save",
 ]
 

@@ -22,30 +22,35 @@ _RATE_OPTIONS = {"learning_rate", "times", "lrs", "schedule.lrs"}
 
 @dataclasses.dataclass(frozen=True)
 class NamedOptimizer:
-    """What an optimizer's SPEC names. Just one of `ready`, `name` and `architecture` is set."""
+    """The optimizer that a SPEC names. Just one of `ready`, `name` and `architecture` is set."""
 
     label: str
-    """Its name in results: the SPEC's option `label`, or else the SPEC."""
+    """Its name in results, which is the SPEC's option `label` or else the SPEC."""
     ready: Optimizer | None = None
-    """One with nothing left to choose: the user's own, or a baseline whose rate is given."""
+    """An optimizer with nothing left to choose: the user's own, or a baseline with a rate."""
     name: str | None = None
-    """A baseline whose rate is left open, so that a benchmark tunes it."""
+    """The name of a baseline whose rate is left open, so that a benchmark tunes it."""
     architecture: LearnedOptimizer | None = None
+    """A learned architecture."""
     theta: Tree = None
     """The stored weights of `architecture`, or fresh ones."""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """With `name`, every option. With `architecture`, those of the wrappers."""
+    """A baseline's options, or those of the wrappers around a learned optimizer."""
+    provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The record of how the stored weights were made."""
 
     def build(self) -> Optimizer:
-        """The optimizer, untuned: what the SPEC leaves open has its default."""
+        """Returns the untuned optimizer, with defaults for what the SPEC leaves open."""
         if self.ready is not None:
             return self.ready
         if self.architecture is not None:
-            return registry.wrap(self.architecture.opt_fn(self.theta), self.options)
+            stored = weights.Weights(self.architecture, self.theta, self.provenance)
+            return registry.wrap(stored.optimizer(), self.options)
         return registry.get(str(self.name), **self.options)
 
 
 def architecture(source: str | LearnedOptimizer) -> LearnedOptimizer:
+    """Returns a built-in architecture by name, or the user's own from `file.py`."""
     if isinstance(source, LearnedOptimizer):
         return source
     spec = specs.parse(source)
@@ -59,7 +64,7 @@ def optimizer(
     values: Mapping[str, Any] | None = None,
     is_rate_open: bool = False,
 ) -> NamedOptimizer:
-    """A baseline, an architecture, `pretrained`, a weight file, a run's folder or `file.py`.
+    """Finds a baseline, an architecture, `pretrained`, a weight file, a run or `file.py`.
 
     `values`, which may be traced, replace options of the SPEC. With `is_rate_open`, a baseline's
     `learning_rate` is one that a benchmark will choose.
@@ -89,8 +94,7 @@ def optimizer(
     elif specs.python_file(target):
         found = user_code.user_object(spec, "optimizer", (Optimizer, LearnedOptimizer))
     elif is_weights(target):
-        found, theta, _ = stored_weights(spec)
-        return NamedOptimizer(label, architecture=found, theta=theta, options=wrapping)
+        return NamedOptimizer(label, options=wrapping, **stored_weights(spec)._asdict())
     else:
         from_optax.refuse_unsupported(name)
         raise unknown("optimizer", target, known)
@@ -107,20 +111,26 @@ def runs_code(spec: str) -> bool:
 
 
 def is_weights(target: str) -> bool:
+    """Whether the target is the shipped optimizer, or looks like a path."""
     path = files.expand(target)
     return bool(versions.file_named(target) or path.exists() or path.suffix or path.parts[1:])
 
 
 def stored_weights(spec: specs.Spec, architecture: Any = None) -> weights.Weights:
-    """A weight file, a run's folder or `pretrained`. `architecture=my.py:Class` gives the class."""
+    """Reads a weight file, a run's folder or `pretrained`.
+
+    For a custom architecture, the option `architecture=my.py:Class` supplies the class, and
+    `trust_source=true` runs the source that the file carries.
+    """
     options = dict(spec.options)
+    trust = options.pop("trust_source", False)
     if (target := options.pop("architecture", None)) is not None:
         architecture = user_code.load_object(str(target), "optimizer")
-    return weights.read_named(spec.target, architecture, options)
+    return weights.read_named(spec.target, architecture, options, trust)
 
 
 def pinned(spec: str, version: int) -> str:
-    """With `pretrained@version` for the shipped optimizer's bare name or that version's file."""
+    """Writes `pretrained@version` for the shipped optimizer's bare name or that version's file."""
     target, options = specs.parse(spec)
     if versions.is_open(target) or target == str(versions.FILES[version]):
         return specs.write(f"pretrained@{version}", options)

@@ -1,6 +1,7 @@
-"""Weight files: safetensors, with the architecture and its options in the metadata."""
+"""Saves an architecture with its theta, and loads them again as an optimizer."""
 
 import dataclasses
+import functools
 import json
 import os
 import warnings
@@ -9,30 +10,28 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
+from jax.typing import ArrayLike
 
 from metaopt._util import facts, files, trees
-from metaopt._util.errors import MetaoptError, construct
+from metaopt._util.errors import MetaoptError, check_flag, check_positive, construct
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, settings
-from metaopt.learned import registry, versions
+from metaopt.learned import registry, source, versions, weight_files
+from metaopt.learned.weight_files import Header, Tensors
 
-FORMAT_VERSION = 1
-FILE_NAME = "optimizer.safetensors"
+FILE_NAME = weight_files.FILE_NAME
 PRETRAINED = versions.FILES[versions.NEWEST]
 """The weight file of the shipped optimizer's newest version."""
-MOST_BYTES = 1 << 30
 
 
 class Weights(NamedTuple):
-    """What a weight file holds.
+    """The content of a weight file.
 
     Attributes:
-        architecture: With its stored options.
+        architecture: The architecture, with its stored options.
         theta: The meta-parameters, as NumPy arrays.
-        provenance: How they were made. A run records its recipe, seed, step, compute, data digests,
-            hardware, versions and licence.
+        provenance: A record of how they were made. A run stores its recipe, seed, step, compute,
+            data digests, hardware, versions and licence.
 
     Examples:
         >>> from metaopt import learned
@@ -44,98 +43,66 @@ class Weights(NamedTuple):
     theta: Tree
     provenance: dict[str, Any]
 
+    def optimizer(self) -> Optimizer:
+        """Returns the optimizer of these weights.
 
-def stored_options(architecture: LearnedOptimizer) -> dict[str, Any]:
-    try:
-        return json.loads(json.dumps(settings(architecture), allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise MetaoptError(
-            f"The fields of {type(architecture).__name__} go into its weight file, so they must "
-            f"be plain JSON values: {error}."
-        ) from error
-
-
-def save(
-    path: files.PathLike,
-    architecture: LearnedOptimizer,
-    theta: Tree,
-    provenance: dict[str, Any] | None = None,
-) -> None:
-    """Writes a weight file, whole or not at all.
-
-    Args:
-        path: The file, by custom ending in `.safetensors`.
-        architecture: Its name and its fields are stored.
-        theta: Its meta-parameters.
-        provenance: Any JSON to keep with them.
-
-    Examples:
-        >>> import jax
-        >>> from metaopt import learned
-        >>> lopt = learned.get("learnable_sgd")
-        >>> learned.save("sgd.safetensors", lopt, lopt.init(jax.random.key(0)), {"seed": 0})
-        >>> learned.read("sgd.safetensors").provenance
-        {'seed': 0}
-    """
-    files.write_atomically(path, serialize(architecture, theta, provenance))
+        If meta-training always stated the epochs, it never trained the weights for a run that
+        states none. Such a run is therefore assumed to be like those of meta-training.
+        """
+        optimizer = self.architecture.opt_fn(self.theta)
+        if self.provenance.get("always_told_epochs") and reads_epochs(self.architecture):
+            return optimizer._with_facts(functools.partial(_assumed_facts, self.provenance))
+        return optimizer
 
 
-def describe(architecture: LearnedOptimizer) -> dict[str, Any]:
-    """Returns what a weight file says of its architecture."""
-    name = registry.name_of(architecture)
-    return {
-        "architecture": name or type(architecture).__name__,
-        "built_in": name is not None,
-        "options": stored_options(architecture),
-    }
+def reads_epochs(architecture: LearnedOptimizer) -> bool:
+    """Whether the architecture has the option `epochs`, and leaves its value to the task."""
+    return getattr(architecture, "epochs", 0) is None
 
 
-def serialize(
-    architecture: LearnedOptimizer, theta: Tree, provenance: dict[str, Any] | None = None
-) -> bytes:
-    """Returns the content of a weight file."""
-    header = {"format_version": FORMAT_VERSION} | describe(architecture)
-    header["provenance"] = provenance or {}
-    metadata = {"metaopt": json.dumps(header, allow_nan=False)}
-    tensors = {key: np.array(leaf, order="C") for key, leaf in trees.by_path(theta).items()}
-    return safetensors.numpy.save(tensors, metadata)
-
-
-def load(path: files.PathLike, architecture: Any = None, **options: Any) -> Optimizer:
-    """The optimizer in a weight file, or in a run's folder.
-
-    Args:
-        path: The file or the folder. Where there is none of that name, `"pretrained"` is the
-            shipped optimizer, and `"pretrained@1"` a version of it.
-        architecture: For your own architecture, its class or an instance: a file never causes code
-            to be imported.
-        **options: Replace the architecture's stored options.
-
-    Examples:
-        >>> import jax
-        >>> import metaopt
-        >>> lopt = metaopt.learned.get("eigen")
-        >>> metaopt.learned.save("start.safetensors", lopt, lopt.init(jax.random.key(0)))
-        >>> tx = metaopt.load("start.safetensors", step_size=0.5).as_optax(num_steps=1000)
-    """
-    stored = read(path, architecture, **options)
-    was_told = stored.provenance.get("always_told_epochs", False)
-    return as_optimizer(stored.architecture, stored.theta, was_told)
+def _assumed_facts(provenance: dict[str, Any], num_steps: ArrayLike | None) -> facts.Facts:
+    per_step = provenance.get("epochs_per_step")
+    if per_step is None or num_steps is None:
+        outcome, assumed = "they may do worse without", facts.Facts()
+    else:
+        check_positive("The weight file's epochs_per_step", per_step)
+        outcome = f"they assume {per_step:.3g} epochs a step, as there"
+        assumed = facts.Facts(per_step * num_steps, provenance.get("fine_tuning", facts.UNKNOWN))
+    warnings.warn(
+        f"In meta-training, these weights were always told the run's epochs, and {outcome}. State "
+        "the epochs, as in metaopt.load(folder, epochs=3).",
+        stacklevel=1,
+    )
+    return assumed
 
 
 def as_optimizer(
     architecture: LearnedOptimizer, theta: Tree, always_told_epochs: bool
 ) -> Optimizer:
-    """It warns if it starts without the epochs that it has always had."""
-    optimizer = architecture.opt_fn(theta)
-    if always_told_epochs and reads_epochs(architecture):
-        return optimizer._with_facts(facts.missed)
-    return optimizer
+    return Weights(architecture, theta, {"always_told_epochs": always_told_epochs}).optimizer()
 
 
-def reads_epochs(architecture: LearnedOptimizer) -> bool:
-    """Whether it has that option, and leaves it to the task."""
-    return getattr(architecture, "epochs", 0) is None
+def load(
+    path: files.PathLike, architecture: Any = None, *, trust_source: bool = False, **options: Any
+) -> Optimizer:
+    """Returns the optimizer in a weight file, or in a run's folder.
+
+    Args:
+        path: The file or the folder. Where there is none of that name, `"pretrained"` is the
+            shipped optimizer, and `"pretrained@1"` a version of it.
+        architecture: The class of a custom architecture, or an instance of it.
+        trust_source: Whether to run the source of a custom architecture that the file carries. It
+            can do anything that a Python program can, so read it first with `read_source`.
+        **options: Values that replace the architecture's stored options.
+
+    Examples:
+        >>> import jax
+        >>> import metaopt
+        >>> lopt = metaopt.learned.get("whitened")
+        >>> metaopt.learned.save("start.safetensors", lopt, lopt.init(jax.random.key(0)))
+        >>> tx = metaopt.load("start.safetensors", step_size=0.5).as_optax(num_steps=1000)
+    """
+    return read(path, architecture, trust_source=trust_source, **options).optimizer()
 
 
 def pretrained(
@@ -146,20 +113,20 @@ def pretrained(
     fine_tuning: bool | None = None,
     version: int | None = None,
 ) -> Optimizer:
-    """The shipped optimizer. It needs `num_steps`, and no tuning.
+    """Returns the shipped optimizer. It needs `num_steps`, and no tuning.
 
     Each matrix's momentum is whitened and orthogonalised. A small network sets each tensor's step
     size, decay, momentum and averaging, from its role and its statistics. It was meta-trained on
     validation loss, with plentiful data, with scarce data and in fine-tuning.
 
     Args:
-        weight_decay: Beyond its own decay: at 1, a matrix shrinks by a factor of e over the run.
-        step_size: Multiplies its steps.
+        weight_decay: A decay on top of its own. At 1, a matrix shrinks by a factor of e in the run.
+        step_size: A factor on its steps.
         epochs: The passes over the training data in the whole run, if you know them.
-        fine_tuning: Whether the weights are trained already. Default: a guess from the weights.
-        version: By default the newest. A version's steps never change, so name one in an experiment
-            that must repeat, and to go on from a saved optimizer state. Version 1 takes neither
-            `epochs` nor `fine_tuning`. As a SPEC, it is `pretrained@1`.
+        fine_tuning: Whether the weights are trained already. By default it guesses from them.
+        version: The version, by default the newest. A version's steps never change, so name one in
+            an experiment that must repeat, and to go on from a saved optimizer state. Version 1
+            takes neither `epochs` nor `fine_tuning`. As a SPEC, it is `pretrained@1`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -181,96 +148,119 @@ def pretrained(
     if stated and version == 1:
         raise MetaoptError(f"Version 1 of pretrained cannot use {' or '.join(stated)}.")
     options = {"weight_decay": weight_decay, "step_size": step_size} | stated
-    stored = read_file(versions.FILES[version], None, options)
-    return stored.architecture.opt_fn(stored.theta)
+    return _read_file(versions.FILES[version], None, options).optimizer()
 
 
-def read(path: files.PathLike, architecture: Any = None, **options: Any) -> Weights:
-    """The architecture, theta and provenance in a weight file, or in a run's folder.
+def read(
+    path: files.PathLike, architecture: Any = None, *, trust_source: bool = False, **options: Any
+) -> Weights:
+    """Returns the architecture, theta and provenance in a weight file, or in a run's folder.
 
     Args:
-        path: As for `load`. `learned.PRETRAINED` is the shipped optimizer's file.
-        architecture: As for `load`.
-        **options: As for `load`.
+        path: The file or the folder, as for `load`.
+        architecture: The class of a custom architecture, as for `load`.
+        trust_source: Whether to run the source that the file carries, as for `load`.
+        **options: Values that replace the architecture's stored options.
 
     Examples:
         >>> from metaopt import learned
         >>> learned.read(learned.PRETRAINED).provenance["recipe"]["estimator"]
         'full_es'
     """
-    if str(path) == str(PRETRAINED) or (isinstance(path, str) and not os.path.exists(path)):
-        return read_named(str(path), architecture, options)
-    return read_file(files.expand(path), architecture, options)
+    name = os.fspath(path)
+    if name == str(PRETRAINED) or (isinstance(path, str) and not os.path.exists(path)):
+        return read_named(name, architecture, options, trust_source)
+    return _read_file(files.expand(path), architecture, options, trust_source)
 
 
-def read_named(name: str, architecture: Any, options: dict[str, Any]) -> Weights:
-    """The shipped optimizer's names come before a file or a folder of that name."""
-    if versions.is_open(name):
-        return versions.newest_that_fits(
-            lambda version: read_file(versions.FILES[version], architecture, options)
-        )
-    return read_file(versions.file_named(name) or files.expand(name), architecture, options)
-
-
-def read_file(path: Path, architecture: Any, options: dict[str, Any]) -> Weights:
-    path = path / FILE_NAME if path.is_dir() else path
-    if not path.is_file():
-        raise MetaoptError(f"There is no weight file {path}.")
-    if (size := path.stat().st_size) > MOST_BYTES:
-        raise MetaoptError(f"{path} has {size:,} bytes; a weight file has at most {MOST_BYTES:,}.")
+def read_named(name: str, architecture: Any, options: dict[str, Any], trust: bool) -> Weights:
+    """Reads like `read`, but the shipped optimizer's names come before a file of that name."""
+    path = versions.file_named(name) or files.expand(name)
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = _header(path, file.metadata())
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError, TypeError) as error:
-        raise MetaoptError(
-            f"{path} is cut, or is not a safetensors file ({error}). "
-            "For published Flax weights, use `metaopt import`."
-        ) from error
-    built = _build(path, header, architecture, options)
+        return _read_file(path, architecture, options, trust)
+    except MetaoptError as error:
+        if path == PRETRAINED and _fits_version_1(architecture, options):
+            raise MetaoptError(
+                f"{error} That fits only version 1 of the shipped optimizer: write pretrained@1."
+            ) from error
+        raise
+
+
+def _fits_version_1(architecture: Any, options: dict[str, Any]) -> bool:
+    try:
+        _read_file(versions.FILES[1], architecture, options)
+    except MetaoptError:
+        return False
+    return True
+
+
+def read_source(path: files.PathLike) -> str:
+    """Returns the source of the custom architecture in a weight file, without running it.
+
+    Args:
+        path: The file, or a run's folder.
+
+    Examples:
+        >>> from metaopt import learned
+        >>> learned.read_source(learned.PRETRAINED)
+        Traceback (most recent call last):
+        metaopt._util.errors.MetaoptError: ... carries no source.
+    """
+    header, _ = weight_files.unpack(files.expand(path))
+    if "source" not in header:
+        raise MetaoptError(f"{path} carries no source.")
+    return header["source"]
+
+
+def _read_file(path: Path, given: Any, options: dict[str, Any], trust: bool = False) -> Weights:
+    check_flag("trust_source", trust)
+    header, tensors = weight_files.unpack(path)
+    if given is None and not header["built_in"]:
+        given = _carried_class(path, header, trust)
+    built = _build(header, given, options)
     theta = fit(built, tensors, str(path))
-    if isinstance(architecture, LearnedOptimizer):
-        for key, value in stored_options(architecture).items():
+    if isinstance(given, LearnedOptimizer):
+        for key, value in stored_options(given).items():
             if header["options"].get(key, value) != value:
                 message = f"{path} has {key}={header['options'][key]}, but is used with {value}."
                 warnings.warn(message, stacklevel=1)
     return Weights(built, theta, header["provenance"])
 
 
-def _header(path: Path, metadata: dict[str, str] | None) -> dict[str, Any]:
-    try:
-        header = dict(json.loads((metadata or {})["metaopt"]))
-    except (KeyError, ValueError, TypeError, RecursionError) as error:
-        raise MetaoptError(f"{path} is a safetensors file, but not a metaopt optimizer.") from error
-    files.check_version(path, header.get("format_version"), FORMAT_VERSION)
-    kinds = {"architecture": str, "built_in": bool, "options": dict, "provenance": dict}
-    for key, kind in kinds.items():
-        if not isinstance(header.get(key), kind):
-            raise MetaoptError(f"{path} is damaged: its metadata has no valid {key!r}.")
-    return header
+def _carried_class(path: Path, header: Header, trust: bool) -> type:
+    name = header["architecture"]
+    supply = (
+        f"Supply the class: metaopt.load(path, architecture={name}), or the SPEC "
+        f"{path}:architecture=my.py:{name}."
+    )
+    if "source" not in header:
+        raise MetaoptError(f"{path} holds a custom architecture, {name}, but no source. {supply}")
+    if not trust:
+        raise MetaoptError(
+            f"{path} holds a custom architecture, {name}, whose source runs only if you trust it. "
+            f"Read it with print(metaopt.learned.read_source({str(path)!r})). Then pass "
+            f"trust_source=True, or write the SPEC {path}:trust_source=true. Do you have your own "
+            f"copy? {supply}"
+        )
+    return source.run(header["source"], name)
 
 
-def _build(path: Path, header: dict[str, Any], given: Any, options: dict[str, Any]) -> Any:
+def _build(header: Header, given: Any, options: dict[str, Any]) -> LearnedOptimizer:
+    """Builds the architecture that the header names, or else the given class or instance."""
     if isinstance(given, LearnedOptimizer):
         return construct(given.name, type(given), settings(given) | options) if options else given
     name = header["architecture"]
     # JSON has no tuples.
     stored = {k: tuple(v) if isinstance(v, list) else v for k, v in header["options"].items()}
-    if given is not None:
-        if not (isinstance(given, type) and issubclass(given, LearnedOptimizer)):
-            raise MetaoptError(f"architecture must be a LearnedOptimizer class; got {given!r}.")
-        return construct(name, given, (stored if dataclasses.is_dataclass(given) else {}) | options)
-    if not header["built_in"]:
-        raise MetaoptError(
-            f"{path} holds your own architecture, {name}. Supply the class: "
-            f"metaopt.load(path, architecture={name}), or the SPEC "
-            f"{path}:architecture=my.py:{name}."
-        )
-    return registry.get(name, **stored | options)
+    if given is None:
+        return registry.get(name, **stored | options)
+    if not (isinstance(given, type) and issubclass(given, LearnedOptimizer)):
+        raise MetaoptError(f"architecture must be a LearnedOptimizer class; got {given!r}.")
+    return construct(name, given, (stored if dataclasses.is_dataclass(given) else {}) | options)
 
 
-def fit(architecture: LearnedOptimizer, tensors: dict[str, np.ndarray], source: str) -> Tree:
-    """`tensors` as the architecture's theta, if they are exactly what it expects."""
+def fit(architecture: LearnedOptimizer, tensors: Tensors, origin: str) -> Tree:
+    """Arranges the tensors as the architecture's theta, if they are exactly what it expects."""
     template = jax.eval_shape(lambda: architecture.init(jax.random.key(0)))
     expected = {key: leaf.shape for key, leaf in trees.by_path(template).items()}
     for key in sorted(expected.keys() | tensors.keys()):
@@ -280,10 +270,76 @@ def fit(architecture: LearnedOptimizer, tensors: dict[str, np.ndarray], source: 
                 "nothing" if x is None else f"shape {x}" for x in (expected.get(key), found)
             )
             raise MetaoptError(
-                f"{source} does not fit {architecture.name}: at {key!r}, expected {wanted} and "
+                f"{origin} does not fit {architecture.name}: at {key!r}, expected {wanted} and "
                 f"found {got}."
             )
         if not np.isfinite(tensors[key]).all():
-            raise MetaoptError(f"{source} holds NaN or infinity at {key!r}.")
+            raise MetaoptError(f"{origin} holds NaN or infinity at {key!r}.")
     theta = trees.from_paths(template, tensors)
     return jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), theta, template)
+
+
+def save(
+    path: files.PathLike,
+    architecture: LearnedOptimizer,
+    theta: Tree,
+    provenance: dict[str, Any] | None = None,
+    *,
+    include_source: bool = True,
+) -> None:
+    """Writes a weight file, whole or not at all. It replaces only a file that `save` wrote.
+
+    Args:
+        path: The file, whose name by custom ends in `.safetensors`.
+        architecture: The architecture, whose name and fields are stored.
+        theta: Its meta-parameters.
+        provenance: Any JSON to keep with them.
+        include_source: Whether to store a custom architecture's class, with the definitions that
+            it uses, so that others need only this file. Nothing else of your files is stored.
+
+    Examples:
+        >>> import jax
+        >>> from metaopt import learned
+        >>> lopt = learned.get("learnable_sgd")
+        >>> learned.save("sgd.safetensors", lopt, lopt.init(jax.random.key(0)), {"seed": 0})
+        >>> learned.read("sgd.safetensors").provenance
+        {'seed': 0}
+    """
+    content = serialize(architecture, theta, provenance, "save", include_source)
+    files.write_atomically(path, content)
+
+
+def serialize(
+    architecture: LearnedOptimizer,
+    theta: Tree,
+    provenance: dict[str, Any] | None = None,
+    writer: str = "train",
+    include_source: bool = True,
+) -> bytes:
+    """Returns the content of a weight file."""
+    header = describe(architecture, include_source)
+    header |= {"writer": writer, "provenance": provenance or {}}
+    tensors = {key: np.array(leaf, order="C") for key, leaf in trees.by_path(theta).items()}
+    return weight_files.pack(header, tensors)
+
+
+def stored_options(architecture: LearnedOptimizer) -> dict[str, Any]:
+    """Returns the architecture's fields, as a weight file holds them."""
+    try:
+        return json.loads(json.dumps(settings(architecture), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise MetaoptError(
+            f"The fields of {type(architecture).__name__} go into its weight file, so they must "
+            f"be plain JSON values: {error}."
+        ) from error
+
+
+def describe(architecture: LearnedOptimizer, include_source: bool = True) -> Header:
+    """Returns what a weight file says of its architecture."""
+    name, kind = registry.name_of(architecture), type(architecture)
+    header: Header = {"architecture": name or kind.__name__, "built_in": name is not None}
+    header["options"] = stored_options(architecture)
+    if name is not None or not include_source:
+        return header
+    text = source.of(architecture, rebuild=lambda carried: _build(header, carried, {}))
+    return header | ({"source": text} if text else {})

@@ -13,17 +13,18 @@ import numpy as np
 from metaopt._util import files, trees
 from metaopt._util.errors import MetaoptError, lookup
 from metaopt._util.trees import Tree
-from metaopt.learned import registry, weights
+from metaopt.learned import registry, weight_files, weights
 
 _ARRAY, _NUMPY_SCALAR = 1, 3  # Flax's msgpack extension types
 _HUB_FILE = "theta.state"
 _F30_BLOCKS = 14
 
 Converted = tuple[Tree, dict[str, Any]]
+"""A theta, and the options of its architecture that its shapes show."""
 
 
 class _Stored:
-    """The file's arrays by path. Remembers which were used."""
+    """The arrays of a published file, by path. It remembers which have not been read."""
 
     def __init__(self, tree: Tree) -> None:
         self.arrays = trees.by_path(tree)
@@ -41,7 +42,7 @@ class _Stored:
         return {"start": start, "core": {"rnn/linear": self.linear("rnn_params/rnn/linear")}}
 
     def mlp(self, weight_path: str, bias_path: str) -> Converted:
-        """The MLP whose layer numbers fill the two paths, and its sizes."""
+        """Returns an MLP and its sizes. The two paths have a `{}` for a layer's number."""
         layers = []
         for index in itertools.count():
             if index > 1 and bias_path.format(index) not in self.arrays:
@@ -133,8 +134,8 @@ def import_weights(source: files.PathLike, arch: str, out: files.PathLike, **opt
     Args:
         source: The file, in Flax's layout, or the repository's id.
         arch: The architecture's name. Its sizes are read from the shapes.
-        out: The weight file to write.
-        **options: What shapes cannot show, such as `mixing_factor`.
+        out: The weight file to write. Only an earlier import of the same weights is replaced.
+        **options: The architecture's options that shapes cannot show, such as `mixing_factor`.
 
     Examples:
         >>> import msgpack, pathlib
@@ -145,7 +146,14 @@ def import_weights(source: files.PathLike, arch: str, out: files.PathLike, **opt
         1.0
     """
     convert = lookup("published architecture", arch, _CONVERTERS)
-    content = files.read_bytes(_locate(str(source)), "msgpack file", weights.MOST_BYTES)
+    registry.get(arch, **options)  # refuses a wrong option before any download
+    origin, earlier = Path(source).name, weight_files.replaceable(out, "import")
+    taken = MetaoptError(f"{out} holds other imported weights. Choose another name, or move it.")
+    if earlier and earlier[0]["provenance"].get("imported_from") != origin:
+        raise taken
+    if earlier and earlier[0]["architecture"] != arch.strip().lower():
+        raise taken
+    content = files.read_bytes(_locate(str(source)), "msgpack file", weight_files.MOST_BYTES)
     tree = _unpack(content, source)
     # Google's checkpoints keep theta beside the number of its generation and step.
     stored = _Stored(tree["params"] if tree.keys() == {"params", "gen_id", "step"} else tree)
@@ -164,18 +172,11 @@ def import_weights(source: files.PathLike, arch: str, out: files.PathLike, **opt
         )
     architecture = registry.get(arch, **sizes | options)
     theta = weights.fit(architecture, trees.by_path(theta), str(source))
-    out = files.expand(out)
-    if out.exists() and not _holds(out, theta):
-        raise MetaoptError(f"{out} exists and holds something else. Choose another --out.")
-    provenance = {"imported_from": Path(source).name, "sha256": hashlib.sha256(content).hexdigest()}
-    weights.save(out, architecture, theta, provenance)
-
-
-def _holds(path: Path, theta: Tree) -> bool:
-    try:
-        return path.is_file() and trees.digest(weights.read(path).theta) == trees.digest(theta)
-    except MetaoptError:
-        return False
+    if earlier and trees.digest(earlier[1]) != trees.digest(theta):
+        raise taken
+    weight_files.replaceable(out, "import")  # a file may have appeared during the download
+    provenance = {"imported_from": origin, "sha256": hashlib.sha256(content).hexdigest()}
+    files.write_atomically(out, weights.serialize(architecture, theta, provenance, "import"))
 
 
 def _unpack(content: bytes, source: files.PathLike) -> Tree:
