@@ -287,5 +287,29 @@ def test_schedule_free_weights_each_step_by_its_own_rate():
     assert float(optimizer.get_eval_params(state)) == pytest.approx(x, abs=1e-4)
 
 
+@pytest.mark.parametrize("name", baselines.registry.all_names())
+def test_every_edge_of_the_full_search_can_be_built_and_the_start_lies_inside(name):
+    space = baselines.registry.full_space(name)
+    start = {k: x.start if hasattr(x, "start") else x.values[0] for k, x in space.items()}
+    for key, span in space.items():
+        if is_range := hasattr(span, "start"):
+            assert span.low < span.start < span.high, key
+        for value in (span.low, span.high) if is_range else span.values:
+            baselines.registry.scheduled(name, 100, **start | {key: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("soap", {"b1": 0.95, "b2": 0.95, "shampoo_beta": 0.95}),
+        ("kl_shampoo", {"b1": 0.9, "shampoo_beta": 0.98, "initial_eigenvalue": 0.1}),
+        ("muon", {"momentum": 0.95}),
+    ],
+)
+def test_the_full_search_starts_at_the_authors_settings(name, published):
+    space = baselines.registry.full_space(name)
+    assert {key: space[key].start for key in published} == published
+
+
 def test_names_that_get_refuses_are_not_listed():
     assert not {"dpsgd", "sophia"} & set(baselines.registry.all_names())

@@ -5,7 +5,9 @@ import collections
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 from helpers import assert_close, random_theta, random_tree, slow_except
 
 from metaopt import MetaoptError, baselines, learned
@@ -138,6 +140,39 @@ def test_a_restored_state_continues_without_a_new_trace(name):
     restored = jax.tree.map(jnp.asarray, jax.device_get(halfway))
     assert trees.digest(five(restored)) == trees.digest(five(halfway))
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("name", slow_except([*EVERY, *FROM_OPTAX, "wrapped"], "sm3", "wrapped"))
+def test_nnx_optimizer_takes_the_steps_of_a_plain_loop(name):
+    """The kernel is bfloat16 and the bias float32, so only one of them has a master copy."""
+    if name == "wrapped":
+        options = {"clip_norm": 9, "freeze": "bias", "accumulate": 1, "zero_nans": True, "ema": 0.5}
+        optimizer = registry.wrap(baselines.OptaxOptimizer(optax.sm3(0.1)), options)
+    else:
+        optimizer = build(name)
+    tx = optimizer.as_optax(num_steps=10)
+    start, grad = (random_tree({"kernel": (2, 2), "bias": (2,)}, seed) for seed in (0, 1))
+    start, grad = (x | {"kernel": jnp.bfloat16(x["kernel"])} for x in (start, grad))
+
+    @jax.jit
+    def update(state, params):
+        return tx.update(grad, state, params, value=1.0, grad_fn=lambda _: grad)
+
+    model = nnx.Dict({key: nnx.Param(jnp.asarray(value)) for key, value in start.items()})
+    trainer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step_in_nnx(model, trainer):
+        grads = nnx.grad(lambda m: sum(jnp.sum(m[key][...] * grad[key]) for key in grad))(model)
+        trainer.update(model, grads, value=1.0, grad_fn=lambda _: nnx.as_pure(grads))
+
+    params, state = start, jax.jit(tx.init)(start)
+    for _ in range(3):
+        step_in_nnx(model, trainer)
+        steps, state = update(state, params)
+        params = optax.apply_updates(params, steps)
+    actual = {key: np.float32(model[key][...]) for key in params}
+    assert_close(actual, jax.tree.map(np.float32, params))
 
 
 @pytest.mark.parametrize("name", EVERY)

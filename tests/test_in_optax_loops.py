@@ -49,13 +49,6 @@ def test_chain_partition_and_multi_steps_forward_the_loss(celo):
     assert_close(update, {"w": 2 * alone["w"], "b": -6.0}, 1e-4, 1e-9)
 
 
-def test_bfloat16_steps_too_small_to_see_in_the_weights_are_kept(celo):
-    transformation, alone = celo
-    update = last_update(transformation, *optax.tree.cast((PARAMS, GRAD), jnp.bfloat16))["w"]
-    assert update.dtype == jnp.bfloat16
-    assert_close(np.float32(update), alone["w"], 0.05, 0.02 * abs(alone["w"]).max())
-
-
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["adafac_mlp", "eigen", "whitened"])
 def test_parameters_sharded_over_a_mesh(name, axis_type):

@@ -202,6 +202,26 @@ def test_a_side_of_1024_is_whole(kind):
     assert (1, 1024, 1024) in [leaf.shape for leaf in jax.tree.leaves(state)]
 
 
+@pytest.mark.parametrize("name", ["lion", "ademamix", "adamw"])
+def test_by_role_gives_an_optax_rule_the_outer_rate_and_decay_of_its_built_in_twin(name):
+    rate, options = wrapped_sgd().learning_rate, {"outer_rate_factor": 3.0, "weight_decay": DECAY}
+    factory = getattr(optax, name, None) or getattr(optax.contrib, name)
+    plain = baselines.OptaxOptimizer(factory(rate, weight_decay=0.0))
+    twin = baselines.get(name, learning_rate=rate, **options)
+    assert_close(train(baselines.ByRole(plain, rate, **options))[1], train(twin)[1])
+
+
+def test_an_optimizer_without_an_outer_rate_or_a_decay_is_given_them():
+    params = train(wrapped_sgd(outer_rate_factor=3.0, weight_decay=0.5))[0].params
+    assert_close(params["b"], PARAMS["b"] + 3 * (after_sgd("b") - PARAMS["b"]))
+    expected = PARAMS["layers"]
+    for rate, grad in zip(INNER_RATES, GRADS["layers"], strict=True):
+        expected = expected - rate * (grad + 0.5 * expected)
+    assert_close(params["layers"], expected)
+    with pytest.raises(MetaoptError, match="averages its own steps"):
+        baselines.get("schedule_free_sgd", learning_rate=0.1, outer_rate_factor=2.0)
+
+
 def wrapped_sgd(**wrapper):
     return baselines.get("sgd", learning_rate=lambda step: 0.1 / (step + 1), **wrapper)
 

@@ -37,7 +37,7 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
     def shortcut() -> jax.Array:
         if a.size * b.shape[1] <= TINY_PRODUCT:
-            return (a[:, :, None] * b).sum(1)
+            return (a[:, :, None] * b[None]).sum(1)
         # XLA would fold a transpose into the product, which rules out its fastest kernels.
         return jnp.matmul(*jax.lax.optimization_barrier((a, b)))
 

@@ -6,30 +6,34 @@ import jax.numpy as jnp
 from metaopt._cpu.linalg import matmul
 
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024
-# Each is the closest to 1 on the range that the one before leaves, from [0.04, 1.01] on: the
-# method of Amsel et al. (2025). The errors are 0.72, 0.29 and 0.02.
+# Each polynomial is the closest to 1 on the range that the one before leaves, from [0.04, 1.01] on.
+# This is the method of Amsel et al. (2025). The errors are 0.72, 0.29 and 0.02.
 _MINIMAX = ((6.9863, -18.9663, 13.5171), (2.6924, -1.9701, 0.4383), (1.9623, -1.3311, 0.3736))
 _POLISH = (1.875, -1.25, 0.375)
 
 
 def orthogonalize(matrix: jax.Array, steps: int) -> jax.Array:
     """Pushes a matrix's singular values towards 1, as Muon does."""
+    return iterate(matrix / jnp.sqrt(jnp.sum(matrix**2) + 1e-16), steps)
+
+
+def iterate(matrix: jax.Array, steps: int) -> jax.Array:
+    """Orthogonalises a matrix whose singular values are already at most 1."""
     if len(matrix) > matrix.shape[1]:
-        return orthogonalize(matrix.T, steps).T
+        return iterate(matrix.T, steps).T
     linear, cubic, quintic = _COEFFICIENTS
 
-    def iterate(_: int, x: jax.Array) -> jax.Array:
+    def step(_: int, x: jax.Array) -> jax.Array:
         gram = matmul(x, x.T)
         return linear * x + matmul(cubic * gram + quintic * matmul(gram, gram), x)
 
-    length = jnp.sqrt(jnp.sum(matrix**2) + 1e-16)
-    return jax.lax.fori_loop(0, steps, iterate, matrix / length)
+    return jax.lax.fori_loop(0, steps, step, matrix)
 
 
 def orthogonalize_whitened(
     matrix: jax.Array, steps: int, sharpness: jax.Array | None = None
 ) -> jax.Array:
-    """The same in fewer steps, for the singular values above about a twentieth of the largest.
+    """Needs fewer steps, for singular values above about a twentieth of the largest.
 
     It divides by the Schatten 8-norm, which the first step gives for free. Unlike the Frobenius
     norm, that stays close to the largest singular value at any width. A `sharpness` below 1
@@ -48,9 +52,9 @@ def orthogonalize_whitened(
 
 
 def _normalized_powers(gram: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The Gram matrix and its square after the matrix is scaled, and that scale."""
+    """Returns the Gram matrix of the scaled matrix, its square, and the scale."""
     length = jnp.trace(gram) + 1e-16
-    gram = gram / length  # or its fourth power could overflow
+    gram = gram / length  # Otherwise its fourth power could overflow
     square = gram @ gram
     bound = (jnp.sum(square * square) + 1e-16) ** -0.25
     return bound * gram, bound**2 * square, jnp.sqrt(bound / length)

@@ -82,7 +82,9 @@ def transformation(
 
     def step(grads: Tree, state: optax.OptState, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
         steps, new_state = rule_for(grads, None).update(grads, state, params, **extra)
-        return steps, trees.cast_like(new_state, state)
+        # The state keeps its old structure, in which `nnx.Optimizer` may have made a list a dict.
+        old, structure = jax.tree.flatten(state)
+        return steps, structure.unflatten(trees.cast_like(jax.tree.leaves(new_state), old))
 
     def update(grads: Tree, state: optax.OptState, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
         _check_extra_arguments(optimizer, extra)

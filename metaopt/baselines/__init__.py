@@ -1,40 +1,32 @@
 """Hand-designed optimizers, their schedules and their wrappers."""
 
 from metaopt.baselines import schedules
-from metaopt.baselines.core import (
-    SGD,
-    SGDM,
+from metaopt.baselines.adagrad import AdaGrad, RMSProp
+from metaopt.baselines.adam import (
     AdaBelief,
-    AdaGrad,
     Adam,
     AdamW,
-    Fromage,
-    Lamb,
-    Lars,
+    AdEMAMix,
+    NAdamW,
     PiecewiseLinearAdam,
     RAdam,
-    RMSProp,
     Yogi,
 )
 from metaopt.baselines.factored import SM3, Adafactor
 from metaopt.baselines.from_optax import OptaxOptimizer
 from metaopt.baselines.groups import Groups
 from metaopt.baselines.kronecker import SOAP, Shampoo
+from metaopt.baselines.layerwise import Fromage, Lamb, Lars
 from metaopt.baselines.learnable import Learnable
-from metaopt.baselines.modern import (
-    SAM,
-    AdEMAMix,
-    HeavyBall,
-    Lion,
-    NAdamW,
-    Nesterov,
-    Prodigy,
-    ScheduleFreeAdamW,
-)
-from metaopt.baselines.muon import Muon
+from metaopt.baselines.lion import Lion
+from metaopt.baselines.muon import Muon, NorMuon
 from metaopt.baselines.norm_control import CautiousDecay, Hyperball
-from metaopt.baselines.normuon import NorMuon
+from metaopt.baselines.prodigy import Prodigy
 from metaopt.baselines.registry import get, names, search_space
+from metaopt.baselines.sam import SAM
+from metaopt.baselines.scaled import ByRole
+from metaopt.baselines.schedule_free import ScheduleFreeAdamW
+from metaopt.baselines.sgd import SGD, SGDM, HeavyBall, Nesterov
 from metaopt.baselines.whitening import KLShampoo, SPlus
 from metaopt.baselines.wrappers import (
     EMA,
@@ -60,6 +52,7 @@ __all__ = [
     "Adafactor",
     "Adam",
     "AdamW",
+    "ByRole",
     "CautiousDecay",
     "ClipByGlobalNorm",
     "ClipByValue",

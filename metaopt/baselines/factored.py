@@ -61,7 +61,9 @@ class SM3(Baseline):
     ) -> tuple[jax.Array, list[jax.Array]]:
         shape, g = g.shape, jnp.atleast_1d(g)
         others = [tuple(set(range(g.ndim)) - {axis}) for axis in range(g.ndim)]
-        least = functools.reduce(jnp.minimum, map(jnp.expand_dims, slices, others))
+        # `nnx.Optimizer` turns the list of slices into a dict, so it is indexed and not iterated.
+        spread = [jnp.expand_dims(slices[axis], axes) for axis, axes in enumerate(others)]
+        least = functools.reduce(jnp.minimum, spread)
         v = self.b2 * least + jnp.where(self.b2 == 1, 1, 1 - self.b2) * g**2
         direction = g * jax.lax.rsqrt(v + _SM3_EPSILON)
         return direction.reshape(shape), [v.max(axes) for axes in others]

@@ -14,7 +14,7 @@ from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import schedules
 from metaopt.baselines.baseline import with_positive_second_moments
-from metaopt.baselines.modern import counting_from_zero
+from metaopt.baselines.schedule_free import counting_from_zero
 
 _LEFT_OUT = ("schedule_free", "optimistic_adam")  # a wrapper, and a deprecated name
 _NEED_LOSS = ("polyak_sgd", "momo", "momo_adam")

@@ -1,24 +1,27 @@
-"""Muon: momentum, orthogonalised by a Newton-Schulz iteration."""
+"""Muon and NorMuon, which orthogonalise a matrix's momentum."""
 
-import collections
 import math
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
+from metaopt._rules import newton_schulz
+from metaopt._rules.buckets import Buckets, Leaf
 from metaopt._util.limits import Count, Decay, NonNegative
 from metaopt._util.trees import Tree
 from metaopt.baselines import roles
-from metaopt.baselines.baseline import Baseline, norm
+from metaopt.baselines.baseline import TINY, Baseline, norm
 from metaopt.baselines.schedules import Rate
-from metaopt.baselines.spaces import MOMENTUM, WEIGHT_DECAY, around
+from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, WEIGHT_DECAY, around
 from metaopt.layout import read
 
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ADAM_UPDATE_RMS = 0.2
+_NEURON_EPSILON = 1e-10
+
+_Moments = list[jax.Array]
+"""NorMuon's v for each tensor, with the shape (stack, 1, outputs)."""
 
 
 @dataclass(frozen=True)
@@ -70,33 +73,15 @@ class Muon(Baseline):
 
     space = around(0.02, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY)
 
-    def _direction(self, x: jax.Array) -> jax.Array:
-        """One matrix with its singular values brought near 1, then sized like Adam's update."""
-        if x.shape[0] > x.shape[1]:
-            return self._direction(x.T).T
-        a, b, c = _NEWTON_SCHULZ
-
-        def iterate(_: int, x: jax.Array) -> jax.Array:
-            gram = x @ x.T
-            return a * x + (b * gram + c * gram @ gram) @ x
-
-        x = x / (norm(x) + self.eps)
-        x = jax.lax.fori_loop(0, self.ns_steps, iterate, x)
-        return _ADAM_UPDATE_RMS * math.sqrt(max(x.shape)) * x
+    def _direction(self, tensor: jax.Array) -> jax.Array:
+        """Brings a matrix's singular values near 1, and then sizes it like Adam's update."""
+        matrix = tensor.reshape(-1, tensor.shape[-1])
+        orthogonal = newton_schulz.iterate(matrix / (norm(matrix) + self.eps), self.ns_steps)
+        return _ADAM_UPDATE_RMS * math.sqrt(max(matrix.shape)) * orthogonal.reshape(tensor.shape)
 
     def _directions(self, tree: Tree) -> Tree:
-        """Matrices of one shape are one batch, so that a deep model compiles like a shallow one."""
-        leaves, structure = jax.tree.flatten(tree)
-        views, by_shape = read(self.layout, tree), collections.defaultdict(list)
-        for place, view in enumerate(views):
-            by_shape[view.inputs, view.outputs].append(place)
-        for places in by_shape.values():
-            batch = jnp.concatenate([views[n].to_matrices(leaves[n]) for n in places])
-            ends = np.cumsum([views[n].stack for n in places])
-            parts = jnp.split(jax.vmap(self._direction)(batch), ends[:-1])
-            for n, part in zip(places, parts, strict=True):
-                leaves[n] = views[n].from_matrices(part)
-        return jax.tree.unflatten(structure, leaves)
+        buckets = Buckets(tree, [Leaf(view, True, None) for view in read(self.layout, tree)])
+        return buckets.distribute(buckets.map(self._direction, buckets.collect(tree)))
 
     def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         beta, corrected = self.momentum, optax.tree.bias_correction
@@ -131,3 +116,83 @@ class Muon(Baseline):
                 optax.scale_by_learning_rate(rate),
             )
         return roles.partition(self.layout, rules, vector="adam", matrix="muon")
+
+
+def _normalised(x: jax.Array, mean_square: jax.Array) -> jax.Array:
+    return x / (jnp.sqrt(mean_square + TINY) + _NEURON_EPSILON)
+
+
+@dataclass(frozen=True)
+class NorMuon(Muon):
+    """Muon's direction O, with each output neuron divided by its running size.
+
+        v <- neuron_beta v + (1 - neuron_beta) mean over inputs of O^2
+        d = O / sqrt(v)
+        p <- p - lr (0.2 d / rms(d) + weight_decay p)
+
+    The momentum is Nesterov's, as in the authors' code. The layout says what the matrices are, and
+    which side holds the neurons. Vectors take Adam with Nesterov momentum.
+
+    Args:
+        learning_rate: A number, a `schedules.Schedule`, or a function of the step.
+        momentum: The decay of a matrix's momentum.
+        weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
+            vectors are spared.
+        ns_steps: The number of Newton-Schulz steps.
+        b1: Adam's decay of the average gradient.
+        b2: Adam's decay of the average squared gradient.
+        eps: Added to Adam's denominator, and to a matrix's norm.
+        embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
+            rate.
+        neuron_beta: The decay of v.
+        outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from metaopt.baselines import NorMuon
+        >>> opt = NorMuon(1.0)
+        >>> state = opt.update(opt.init(jnp.ones((1, 2))), jnp.array([[1.0, 9.0]]))
+        >>> print("{:.1f} {:.1f}".format(*state.params[0]))  # both neurons move as far
+        0.8 0.8
+
+    References:
+        Li et al., NorMuon: Making Muon More Efficient and Scalable, 2025. arXiv:2510.05491.
+    """
+
+    neuron_beta: Decay = 0.95
+
+    space = Muon.space | {"neuron_beta": SECOND_MOMENT}
+
+    def _by_neuron(self) -> optax.GradientTransformation:
+        def init(params: Tree) -> _Moments:
+            pairs = zip(jax.tree.leaves(params), read(self.layout, params), strict=True)
+            return [jnp.zeros((view.stack, 1, view.outputs), p.dtype) for p, view in pairs]
+
+        def update(steps: Tree, state: _Moments, params: Tree = None) -> tuple[Tree, _Moments]:
+            leaves, structure = jax.tree.flatten(steps)
+            sized, moments = [], []
+            for leaf, view, old in zip(leaves, read(self.layout, steps), state, strict=True):
+                step = view.to_matrices(leaf)
+                mean_square = jnp.mean(step**2, 1, keepdims=True)
+                moment = optax.tree.update_moment(mean_square, old, self.neuron_beta, 1)
+                step = _normalised(step, moment)
+                step = _normalised(step, jnp.mean(step**2, (1, 2), keepdims=True))
+                sized.append(view.from_matrices(_ADAM_UPDATE_RMS * step))
+                moments.append(moment)
+            return jax.tree.unflatten(structure, sized), moments
+
+        return optax.GradientTransformation(init, update)
+
+    def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        muon = Muon(1.0, **self._others("weight_decay", "neuron_beta", "outer_rate_factor"))
+        rules = {"matrix": self._by_neuron(), "vector": optax.identity()}
+        if self.embedding_rate_factor is not None:
+            rules["embedding"] = optax.identity()
+        return optax.chain(
+            muon.as_optax(None, self.layout, self.facts),
+            optax.scale(-1.0),  # from a step at rate 1 to its direction
+            roles.partition(self.layout, rules, vector="vector", matrix="matrix"),
+            *roles.scale_outer(self.layout, self.outer_rate_factor),
+            optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)),
+            optax.scale_by_learning_rate(rate),
+        )

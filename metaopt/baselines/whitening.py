@@ -14,10 +14,17 @@ from metaopt.baselines import roles
 from metaopt.baselines.kronecker import _Block, _Kronecker, eigenvectors, grams, rotate, unrotate
 from metaopt.baselines.spaces import MOMENTUM, SECOND_MOMENT, Range, around
 
+_LEAST_EIGENVALUE = 1e-8
+
 
 def _floored(eigenvalues: jax.Array) -> jax.Array:
-    """The authors' bound, since each side is divided by the other's eigenvalues."""
-    return jnp.maximum(eigenvalues, min(max(len(eigenvalues), 10), 4000) ** -2)
+    """Bounds the eigenvalues from below, since each side is divided by those of the other.
+
+    The authors' bound is 1 / n^2. Here it shrinks with a largest eigenvalue below 1, or it would
+    shorten every step when the gradients are small.
+    """
+    bound = jnp.minimum(eigenvalues.max(), 1) / min(max(len(eigenvalues), 10), 4000) ** 2
+    return jnp.maximum(eigenvalues, jnp.maximum(bound, _LEAST_EIGENVALUE))
 
 
 @dataclass(frozen=True)
