@@ -12,8 +12,9 @@ from helpers import DATA, assert_close, random_theta, random_tree, trajectory
 
 import metaopt
 from metaopt import MetaoptError, learned
+from metaopt._rules import buckets, newton_schulz
 from metaopt._util import trees
-from metaopt.learned import buckets, newton_schulz
+from metaopt._util.names import settings
 from metaopt.learned.eigen.basis import Side, Statistics
 
 REFERENCE = DATA / "reference"
@@ -247,7 +248,7 @@ def test_the_eigenbasis_stays_orthogonal_when_products_are_rounded_as_on_a_tpu(m
         a, b = (jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) for x in (a, b))
         return exact(a, b, *arguments, **options)
 
-    tx = metaopt.load(learned.PRETRAINED, refresh_every=1).as_optax(len(grads))
+    tx = metaopt.load("pretrained@1", refresh_every=1).as_optax(len(grads))
     monkeypatch.setattr("jax._src.lax.lax.dot_general", rounded)
     with jax.default_matmul_precision("bfloat16"):  # so that no earlier trace is reused
         step = lambda state, g: (tx.update(g, state, grads[0])[1], None)  # noqa: E731
@@ -287,7 +288,7 @@ def test_the_shipped_optimizer_imports_only_what_it_needs(version, rule, unused)
 )
 def test_zero_options_zero_weights_and_a_run_of_one_step_stay_finite(name):
     small = {"lstm_size": 1, "mlps": 1} if name == "velo" else {}
-    usual = metaopt.base.settings(learned.get(name))
+    usual = settings(learned.get(name))
     edges = {key: 0.0 for key, value in usual.items() if isinstance(value, float)}
     edges |= {key: 1 for key, value in usual.items() if type(value) is int}
     shapes = {"b": (3,), "w": (3, 2)}

@@ -3,12 +3,11 @@ import hashlib
 import chex
 import jax
 import pytest
-from helpers import DATA, PLAIN, ROOT
+from helpers import DATA, PLAIN
 
 import metaopt
 from metaopt import learned
 from metaopt._config import specs
-from metaopt.benchmark import Results, merging
 from metaopt.learned import resolve, versions, weights
 from metaopt.learned.eigen.rule import Eigen
 from metaopt.outer_train import problem
@@ -83,14 +82,16 @@ def test_version_1_refuses_the_facts_that_it_would_ignore():
         lambda: resolve.optimizer("pretrained:max_side=1024"),
     ],
 )
-def test_what_only_version_1_has_still_gets_version_1(build):
-    chex.assert_trees_all_equal(build().theta, learned.read("pretrained@1").theta)
+def test_what_only_version_1_has_is_refused_with_its_name(build):
+    with pytest.raises(metaopt.MetaoptError, match="write pretrained@1"):
+        build()
 
 
-@pytest.mark.parametrize("spec", ["pretrained@2:max_side=8", "pretrained:epoch=3"])
-def test_an_option_that_fits_no_version_that_may_be_meant_is_refused(spec):
-    with pytest.raises(metaopt.MetaoptError, match="whitened"):
+@pytest.mark.parametrize("spec", ["pretrained:max_side=8,epochs=3", "pretrained:epoch=3"])
+def test_an_option_that_fits_no_version_is_refused_without_that_advice(spec):
+    with pytest.raises(metaopt.MetaoptError, match="whitened") as refusal:
         resolve.optimizer(spec)
+    assert "pretrained@1" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -138,25 +139,3 @@ def test_a_state_of_version_1_is_refused_with_the_remedy():
     params = jax.numpy.ones(3)
     with pytest.raises(metaopt.MetaoptError, match=r"pretrained\(version=1\)"):
         jax.eval_shape(lambda: new.update(params, old.init(params), params))
-
-
-def test_results_merge_unless_one_label_has_two_versions():
-    whole = Results.read(ROOT / "baselines/zoo").record
-
-    def on(tasks):
-        cells = [c.model_copy() for c in whole.cells if c.task in [task.name for task in tasks]]
-        return whole.model_copy(update={"tasks": tasks, "cells": cells})
-
-    stating = [task.model_copy(update={"facts": {"epochs": 3.0}}) for task in whole.tasks]
-    old, new = on(whole.tasks[:2]), on(stating[1:])
-    assert merging.merged("ab", [old, new]).tasks == [whole.tasks[0], *stating[1:]]
-    cell = next(c for c in reversed(new.cells) if c.optimizer == "pretrained")
-    cell.name, cell.weights_digest = metaopt.pretrained().name, "0123"
-    with pytest.raises(metaopt.MetaoptError, match="pretrained is another optimizer there"):
-        merging.merged("ab", [old, new])
-
-
-def test_results_give_back_the_version_that_they_measured():
-    results = Results.read(ROOT / "baselines/zoo")
-    found = results.optimizer("pretrained", results.tasks()[0].name)
-    assert found.name == metaopt.pretrained(version=1).name

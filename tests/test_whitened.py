@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import PLAIN, assert_close, random_theta, random_tree, trajectory
+import whitened_in_numpy
+from helpers import PLAIN, assert_close, random_theta, random_tree, slow_except, trajectory
+from rounding import with_rounded_products
 
 from metaopt import Layout, MetaoptError, baselines, learned, load, tasks, train
+from metaopt._rules.newton_schulz import orthogonalize_whitened
 from metaopt._run import inner
 from metaopt._util import trees
-from metaopt.learned.newton_schulz import orthogonalize_whitened
 from metaopt.learned.whitened import whitening
 from metaopt.outer_train import problem
 
@@ -44,17 +46,68 @@ def test_p_tends_to_the_inverse_root_of_each_blocks_covariance(rows):
         assert_close(whitened @ whitened.T, np.eye(len(own)), atol=0.06)
 
 
-def test_the_first_step_of_a_vector_is_as_the_equations_say():
-    weights, grad = np.float32([3, -4, 0, 0]), np.float32([1, -2, 2, 0])
-    g = grad / np.sqrt(np.mean(grad**2))
-    damping = 2 / (1 + np.exp(2)) + 0.002
-    direction = g / np.sqrt(g**2 + damping**2)
-    rate = 0.5 * (1 - np.exp(-1 / 4)) / np.sqrt(100)
-    length = rate * np.sqrt(np.sum(weights**2 + 0.3**2))
-    expected = weights - length * direction / np.linalg.norm(direction)
-    assert_close(trajectory(untrained(fine_tuning=False), weights, grad[None], 100)[0], expected)
-    tuned = trajectory(untrained(fine_tuning=True), weights, grad[None], 100)[0]
-    assert_close(tuned - weights, (expected - weights) * np.exp(-3), rtol=1e-3, atol=1e-6)
+MODEL = {  # in the order of the keys, as JAX has them
+    "bias": ((5,), "vector"),
+    "conv": ((3, 3, 5, 4), "matrix"),  # 45 rows are two blocks
+    "gain": ((3,), "vector"),
+    "head": ((6, 3), "head"),
+    "hidden": ((4, 6), "matrix"),
+    "table": ((9, 4), "embedding"),
+}
+RUNS = {
+    "two epochs": {"epochs": 2, "fine_tuning": False, "weight_decay": 1.0, "step_size": 0.5},
+    "many epochs": {"epochs": 200, "fine_tuning": False},
+    "unknown epochs": {"fine_tuning": False},
+    "fine-tuning": {"epochs": 3, "fine_tuning": True},
+    "adapters": {"fine_tuning": True},
+}
+
+
+@pytest.mark.parametrize("run", slow_except(RUNS, "two epochs"))
+@pytest.mark.parametrize("theta", ["shipped", "random"])
+def test_the_rule_is_its_plain_statement_in_numpy(run, theta):
+    options = {"epochs": None, "weight_decay": 0.0, "step_size": 1.0} | RUNS[run]
+    architecture, shipped, _ = learned.read("pretrained@2", **options)
+    theta = shipped if theta == "shipped" else random_theta(architecture)
+    shapes = {name: shape for name, (shape, _) in MODEL.items()}
+    at_zero = ("bias", "conv", "hidden") if run == "adapters" else ("bias",)
+    params = {name: x * (name not in at_zero) for name, x in random_tree(shapes).items()}
+    drift, fall = random_tree(shapes, 1), np.geomspace(1, 0.1, 32, dtype="float32")
+    grads = {k: ((g + drift[k]).T * fall).T for k, g in random_tree(shapes, 2, (32,)).items()}
+
+    layout = Layout(embeddings="table", heads="head")
+    found = trajectory(architecture.opt_fn(theta).with_defaults(layout), params, grads, 30)
+
+    def matrices(tree, index=...):
+        return [tree[name][index].reshape(-1, shape[-1]) for name, shape in shapes.items()]
+
+    roles, gradients = [role for _, role in MODEL.values()], [matrices(grads, t) for t in range(32)]
+    path = whitened_in_numpy.run(theta, matrices(params), roles, gradients, 30, **options)
+    for t, expected in enumerate(path):
+        for ours, plain, first in zip(matrices(found, t), expected, matrices(params), strict=True):
+            assert_close(ours, plain, rtol=1e-6, atol=2e-4 * abs(plain - first).max() + 1e-7)
+
+
+@pytest.mark.parametrize("kind", slow_except(["bfloat16", "tf32"], "bfloat16"))
+def test_it_ends_where_it_does_in_float32_when_an_accelerator_rounds_its_products(kind):
+    n, rng, optimizer = 48, np.random.default_rng(0), learned.pretrained(epochs=1)
+    mixing = np.linalg.qr(rng.normal(size=(n, n)))[0] * 3 / np.arange(1, n + 1)[:, None]
+    first, second, a, b = (np.float32(s * rng.normal(size=(n, n)) / n**0.5) for s in (2, 1, 1, 1))
+
+    def loss(params, key, rows=64):
+        x = jax.random.normal(key, (rows, n)) @ np.float32(mixing)
+        target = jnp.tanh(x @ first) @ second
+        return jnp.mean((jnp.tanh((x + 1) @ params["a"]) @ params["b"] - target) ** 2)
+
+    def final_loss(update):
+        def step(state, key):
+            return update(state, jax.grad(loss)(state.params, key)), None
+
+        start = optimizer.init({"a": a, "b": b}, num_steps=1000)
+        return loss(jax.lax.scan(step, start, jax.random.split(KEY, 1000))[0].params, KEY, 2048)
+
+    rounded = with_rounded_products(optimizer.update, kind)
+    assert final_loss(rounded) < 1.15 * final_loss(optimizer.update)
 
 
 def test_the_scale_of_the_loss_changes_no_step():
@@ -210,7 +263,7 @@ def test_sharpness_goes_from_keeping_the_singular_values_to_levelling_them():
 def forty_rows():
     return tasks.from_arrays(
         init=lambda key: jnp.zeros(2),
-        loss=lambda params, batch, key: jnp.mean((params - batch) ** 2),
+        loss=lambda params, batch, key: jnp.mean((params[None] - batch) ** 2),
         data=np.ones((40, 2), "float32"),
         batch_size=8,
         fine_tuning=True,

@@ -1,7 +1,8 @@
-"""The frames that learned architectures fill in."""
+"""The base classes of learned architectures, and the optimizer that runs one with a theta."""
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -10,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from metaopt._rules.buckets import Bucketed, Buckets, Leaf
+from metaopt._rules.facts import Facts
 from metaopt._util import limits
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
 from metaopt.base import LearnedOptimizer, Optimizer, Scalar
-from metaopt.layout import Layout, View, read
-from metaopt.learned.buckets import Bucketed, Buckets, Leaf
+from metaopt.layout import Layout, View, is_declared, read
+from metaopt.layout.reading import by_rank
 
 Width = Annotated[int, limits.count_up_to(1 << 14)]
 Depth = Annotated[int, limits.count_up_to(32)]
@@ -25,13 +28,13 @@ class Tensor(NamedTuple):
     """What a rule knows of one tensor at one step.
 
     Attributes:
-        param: Its weights: as they are stored or, given a `Layout`, as a vector, an (inputs,
+        param: The weights as they are stored. Given a `Layout`, they are a vector, an (inputs,
             outputs) matrix or a (*window, inputs, outputs) kernel.
-        grad: Their gradient.
-        iteration: The steps taken so far, as a float.
+        grad: The gradient of the weights.
+        iteration: The number of steps taken so far, as a float.
         num_steps: The length of the run, or 1 if none was given.
         loss: The batch's loss, or 0 unless the architecture sets `needs_loss`.
-        kind: What the architecture's `kind` says of it.
+        kind: The label that the architecture's `kind` gives the tensor.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -50,22 +53,30 @@ class Tensor(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What a rule knows of the whole model at one step. The last three are as in `Tensor`."""
+    """What a rule knows of the whole model at one step."""
 
     buckets: Buckets
+    """The model's tensors, grouped by shape."""
     params: Bucketed
+    """The weights of each bucket."""
     grads: Bucketed
+    """The gradients of each bucket."""
     iteration: jax.Array
+    """The number of steps taken so far, as a float."""
     num_steps: jax.Array
+    """The length of the run, or 1 if none was given."""
     loss: jax.Array
+    """The batch's loss, or 0 unless the architecture sets `needs_loss`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Architecture(LearnedOptimizer):
-    """A rule whose tensors may tell each other things. Its fields are its options."""
+    """The base of an architecture whose step sees all tensors at once. Its fields are options."""
 
     needs_loss: ClassVar[bool] = False
+    """Whether the rule reads the batch's loss."""
     needs_num_steps: ClassVar[bool] = False
+    """Whether the rule reads the length of the run."""
     pools_vectors: ClassVar[bool] = False
     """Whether zeros may be appended to a vector, so that vectors of all lengths compile as one."""
     mostly_products: ClassVar[bool] = False
@@ -83,7 +94,7 @@ class Architecture(LearnedOptimizer):
         limits.check_fields(self)
 
     def kind(self, view: View) -> Hashable:
-        """Any label that the rule may branch on in Python, such as `view.role`."""
+        """Returns any label that the rule may branch on in Python, such as `view.role`."""
         return None
 
     @property
@@ -99,16 +110,16 @@ class Architecture(LearnedOptimizer):
         return self.theta_mask
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
-        """Without a layout, a rule sees tensors as they are stored, as published code does."""
-        return [Leaf(view, layout is not None, self.kind(view)) for view in read(layout, params)]
+        """Says how the rule sees each leaf: without a layout as stored, like published code."""
+        return [Leaf(view, is_declared(layout), self.kind(view)) for view in views(layout, params)]
 
     @abc.abstractmethod
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> Tree:
-        """The rule's first state."""
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> Tree:
+        """Returns the rule's first state."""
 
     @abc.abstractmethod
     def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Bucketed, Tree]:
-        """What to subtract from the parameters, and the next state."""
+        """Returns what to subtract from the parameters, and the next state."""
 
     def opt_fn(self, theta: Tree) -> Optimizer:
         return _Learned(self, theta)
@@ -142,13 +153,13 @@ class PerTensor(Architecture):
 
     @abc.abstractmethod
     def start_tensor(self, theta: Tree, param: jax.Array, kind: Hashable) -> Tree:
-        """One tensor's first state."""
+        """Returns one tensor's first state."""
 
     @abc.abstractmethod
     def step_tensor(self, theta: Tree, state: Tree, tensor: Tensor) -> tuple[jax.Array, Tree]:
-        """What to subtract from the tensor, and its next state."""
+        """Returns what to subtract from the tensor, and its next state."""
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> Bucketed:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> Bucketed:
         def start_one(kind: Hashable, param: jax.Array) -> tuple[Tree]:
             return (self.start_tensor(theta, param, kind),)
 
@@ -164,19 +175,47 @@ class PerTensor(Architecture):
         return inputs.buckets.map(step_one, inputs.params, inputs.grads, state, by_kind=True)
 
 
+def views(layout: Layout | None, params: Tree) -> list[View]:
+    """Reads the tensors as the stored weights of every architecture but `whitened` expect.
+
+    Without a layout they know of no embedding or head, and a matrix's last axis is its outputs.
+    Only vectors, attention kernels, stacks and outputs-first convolutions are still recognised.
+    """
+
+    def by_shape(view: View) -> View:
+        stack = view.axes.count("s")
+        shape, axes = view.shape[stack:], view.axes[stack:]
+        is_attention = view.role == "matrix" and axes in ("ioo", "iio")
+        is_evident = view.role == "vector" or is_attention or axes.endswith("w")
+        if is_evident and math.prod(shape[:-1]) > 1:
+            return view
+        role, axes = by_rank(shape)
+        return View(
+            view.path, role, view.shape, "s" * stack + axes, "inferred" if stack else "rank"
+        )
+
+    found = read(layout, params)
+    return found if is_declared(layout) else list(map(by_shape, found))
+
+
 class LearnedState(NamedTuple):
+    """The optax state of a learned optimizer."""
+
     iteration: jax.Array
+    """The number of steps taken so far."""
     rule: Tree
-    """The architecture's own."""
+    """The state that the architecture's `start` and `step` return."""
 
 
 def own_state(state: Tree) -> Tree:
-    """The architecture's part of its optimizer's state."""
+    """Returns the architecture's part of its optimizer's state."""
     nodes = jax.tree.leaves(state, lambda node: isinstance(node, LearnedState))
     return next(node.rule for node in nodes if isinstance(node, LearnedState))
 
 
 class _Learned(Optimizer):
+    """The optimizer that an architecture becomes with a theta."""
+
     def __init__(self, architecture: Architecture, theta: Tree) -> None:
         self.architecture, self.theta = architecture, jax.tree.map(jnp.asarray, theta)
         self.needs_loss = architecture.needs_loss
@@ -197,7 +236,8 @@ class _Learned(Optimizer):
             buckets, zero = buckets_of(params), jnp.zeros((), jnp.int32)
             if not buckets.count:
                 return LearnedState(zero, ())
-            return LearnedState(zero, architecture.start(theta, buckets, buckets.collect(params)))
+            weights, facts = buckets.collect(params), self.facts or Facts()
+            return LearnedState(zero, architecture.start(theta, buckets, weights, facts))
 
         def update(
             grads: Tree, state: LearnedState, params: Tree = None, **extra: Any
@@ -216,8 +256,7 @@ class _Learned(Optimizer):
                 jnp.float32(1 if num_steps is None else num_steps),
                 jnp.float32(extra["value"] if architecture.needs_loss else 0),
             )
-            with jax.numpy_rank_promotion("allow"):
-                steps, rule_state = architecture.step(theta, state.rule, inputs)
+            steps, rule_state = architecture.step(theta, state.rule, inputs)
             updates = jax.tree.map(jnp.negative, buckets.distribute(steps))
             return updates, LearnedState(optax.safe_increment(state.iteration), rule_state)
 

@@ -22,10 +22,10 @@ class EntrywiseMLP:
     axes that broadcast to it.
 
     Args:
-        features: From `entries` to a list of arrays that broadcast to the tensor. One with an axis
-            more than the tensor holds several features, on its first axis.
-        head: From the list of the network's outputs, and `entries`, to the step.
-        eps: Added to each feature's mean square.
+        features: A function from `entries` to a list of arrays that broadcast to the tensor. An
+            array with one axis more than the tensor holds several features, on its first axis.
+        head: A function from the list of the network's outputs, and `entries`, to the step.
+        eps: The number that is added to each feature's mean square.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -48,24 +48,25 @@ class EntrywiseMLP:
     def init(
         self, key: jax.Array, entries: Tree, sizes: Sequence[int], shared: jax.Array | None = None
     ) -> Tree:
-        """Haiku's parameters for layers of `sizes`. Examples of `apply`'s inputs give the width."""
+        """Returns haiku's parameters for layers of `sizes`, given examples of `apply`'s inputs."""
         if len(sizes) < 2:
             raise MetaoptError(f"sizes must list a hidden layer and the outputs; got {sizes}.")
         width = sum(map(len, jax.eval_shape(self._channels, entries)))
         return networks.init_mlp(key, [width + (0 if shared is None else len(shared)), *sizes])
 
     def apply(self, params: Tree, entries: Tree, shared: jax.Array | None = None) -> jax.Array:
-        """The step. `shared` is a vector of more inputs, the same for each entry and not scaled."""
+        """Returns the step. `shared` is a vector of unscaled inputs that all entries share."""
         return self.apply_layers(networks.mlp_layers(params), entries, shared)[0]
 
     def apply_layers(
         self, layers: entrywise.Layers, entries: Tree, shared: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """The step from a list of weights and biases, and the mean of the last hidden layer."""
+        """Returns the step and the last hidden layer's mean, given weights and biases."""
         if shared is not None:
             (weights, bias), count = layers[0], len(shared)
             layers = [(weights[:-count], bias + shared @ weights[-count:]), *layers[1:]]
-        return entrywise.apply_mlp(layers, entries, self._channels, self.head, self.eps)
+        with jax.numpy_rank_promotion("allow"):  # `entries` broadcast to the tensor by contract
+            return entrywise.apply_mlp(layers, entries, self._channels, self.head, self.eps)
 
     def _channels(self, entries: Tree) -> list[jax.Array]:
         rank = jax.tree.leaves(entries)[0].ndim

@@ -26,10 +26,10 @@ _THREE_DECAYS = np.array([0.9, 0.99, 0.999], np.float32)
 
 
 def time_features(iteration: ArrayLike) -> jax.Array:
-    """tanh(t / tau - 1), for eleven timescales tau from 1 to 100,000.
+    """Returns tanh(t / tau - 1), for eleven timescales tau from 1 to 100,000.
 
     Args:
-        iteration: The steps taken so far, t.
+        iteration: The number t of steps taken so far.
 
     Examples:
         >>> from metaopt.learned import features
@@ -42,10 +42,10 @@ def time_features(iteration: ArrayLike) -> jax.Array:
 def base_step(
     outputs: Sequence[jax.Array], step_mult: ArrayLike = 0.001, exp_mult: ArrayLike = 0.001
 ) -> jax.Array:
-    """step_mult o1 exp(exp_mult o2): a direction and a log size, both small at first.
+    """Returns step_mult o1 exp(exp_mult o2), where o1 is a direction and o2 a log size.
 
     Args:
-        outputs: The network's, of which the first two are o1 and o2.
+        outputs: The network's outputs, of which the first two are o1 and o2.
         step_mult: The step's scale.
         exp_mult: The scale of its log size.
 
@@ -62,12 +62,12 @@ def base_step(
 
 
 def moving_averages(averages: jax.Array, sample: jax.Array, decays: ArrayLike) -> jax.Array:
-    """decay average + (1 - decay) sample, for each decay, without bias correction.
+    """Returns decay average + (1 - decay) sample, for each decay, without bias correction.
 
     Args:
-        averages: One for each decay, on the first axis.
+        averages: An average for each decay, on the first axis.
         sample: The new value.
-        decays: A vector.
+        decays: The decays, as a vector.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -76,14 +76,16 @@ def moving_averages(averages: jax.Array, sample: jax.Array, decays: ArrayLike) -
         [2. 1.]
     """
     decays = jnp.reshape(decays, (-1, *[1] * sample.ndim))
-    return loops.once(decays * averages + (1 - decays) * sample)
+    return loops.once(decays * averages + (1 - decays) * sample[None])
 
 
 def clipped_log(x: jax.Array) -> jax.Array:
+    """Returns log |x|, kept between -5 and 5."""
     return jnp.clip(jnp.log(1e-8 + jnp.abs(x)), -5, 5)
 
 
 def zeros(count: int, like: jax.Array) -> jax.Array:
+    """Returns a stack of `count` arrays of zeros."""
     return jnp.zeros((count, *like.shape), like.dtype)
 
 
@@ -91,9 +93,9 @@ class Decays(NamedTuple):
     """The decays of `Moments`, at their published values.
 
     Attributes:
-        momenta: Three, for the gradient.
-        second_moment: One, for its square.
-        factored: Three, for the square's row and column means.
+        momenta: The three decays for the gradient.
+        second_moment: The one decay for its square.
+        factored: The three decays for the square's row and column means.
 
     Examples:
         >>> from metaopt.learned import features
@@ -110,10 +112,10 @@ class Moments(NamedTuple):
     """A tensor's moving averages, each with a first axis for its decays.
 
     Attributes:
-        momenta: Of the gradient.
-        second_moment: Of its square.
-        rows: Of the square's mean over the largest axis; for a vector, of the square itself.
-        columns: Of the square's mean over the second largest axis; None for a vector.
+        momenta: The averages of the gradient.
+        second_moment: The average of its square.
+        rows: The averages of the square's mean over the largest axis, or of a vector's square.
+        columns: The averages of the square's mean over the second largest axis. A vector has None.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -133,13 +135,13 @@ class Moments(NamedTuple):
 
     @staticmethod
     def start(param: jax.Array) -> "Moments":
-        """All zero."""
+        """Returns moments that are all zero."""
         rows, columns = _factored_means(param)
         columns = None if columns is None else zeros(3, columns)
         return Moments(zeros(3, param), zeros(1, param), zeros(3, rows), columns)
 
     def updated(self, grad: jax.Array, decays: Decays) -> "Moments":
-        """After one more gradient."""
+        """Returns the moments after one more gradient."""
         square = jnp.minimum(grad * grad, _LARGEST_SQUARE)
         rows, columns = _factored_means(square + 1e-30)
         if self.columns is not None and columns is not None:
@@ -153,7 +155,7 @@ class Moments(NamedTuple):
 
 
 def _factored_axes(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The largest axis, and the second largest."""
+    """Returns the largest axis, and the second largest."""
     order = np.argsort(shape, kind="stable")
     return int(order[-1]), int(order[-2])
 
@@ -176,8 +178,8 @@ class AdafactorEntries(NamedTuple):
         param: The weights p.
         grad: Their gradient g.
         moments: The momenta m, second moment v, and its row and column means r and c.
-        row_factor: (r / mean r)^-1/2. None for a vector.
-        column_factor: c^-1/2. None for a vector.
+        row_factor: The factor (r / mean r)^-1/2. A vector has None.
+        column_factor: The factor c^-1/2. A vector has None.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -200,7 +202,7 @@ class AdafactorEntries(NamedTuple):
 
     @staticmethod
     def of(param: jax.Array, grad: jax.Array, moments: Moments) -> "AdafactorEntries":
-        """From moments that have seen `grad`."""
+        """Builds the entries from moments that have already seen `grad`."""
         if moments.columns is None:
             return AdafactorEntries(param, grad, moments, None, None)
         mean = moments.rows.mean(1 + _factored_axes(param.shape)[1], keepdims=True)
@@ -210,7 +212,7 @@ class AdafactorEntries(NamedTuple):
     def features(
         self, extended: bool = False, rms_eps: float = 1e-6, vector_eps: float = 1e-6
     ) -> list[jax.Array]:
-        """g, p, m, v, m u, u, g F, r, c, r^-1/2, c^-1/2 and m F: 28, in their published order.
+        """Returns the 28 published features: g, p, m, v, m u, u, g F, r, c, r^-1/2, c^-1/2, m F.
 
         Here u = (v + rms_eps)^-1/2, and F is the product of the two factors. A vector's m F is
         m (r + vector_eps)^-1/2. `extended` adds VeLO's two more: g clipped to 0.1, and g u.
@@ -221,7 +223,7 @@ class AdafactorEntries(NamedTuple):
             c, factored_g = r, g * _safe_rsqrt(r + 1e-9)
             factored_m = m * jax.lax.rsqrt(r + vector_eps)
         else:
-            # Not one shared factor, which XLA would store whole.
+            # XLA would store one shared factor whole, so each product is written out.
             factored_g, factored_m = (x * self.row_factor * self.column_factor for x in (g, m))
         return [
             g,
@@ -234,6 +236,6 @@ class AdafactorEntries(NamedTuple):
 
 
 def example_entries() -> AdafactorEntries:
-    """For `EntrywiseMLP.init`, which counts the features."""
+    """Returns tiny entries, from which `EntrywiseMLP.init` counts the features."""
     x = jnp.zeros(1, jnp.float32)
     return AdafactorEntries.of(x, x, Moments.start(x))

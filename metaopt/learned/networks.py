@@ -16,11 +16,12 @@ def _init(network: Callable[..., Any], key: jax.Array, *example: Tree) -> Tree:
 
 
 def init_mlp(key: jax.Array, sizes: list[int]) -> Tree:
-    """`sizes` starts with the input's."""
+    """Returns an MLP's parameters. The first of `sizes` is that of its input."""
     return _init(lambda x: hk.nets.MLP(sizes[1:])(x), key, jnp.zeros((1, sizes[0])))
 
 
 def mlp_layers(params: Tree) -> Layers:
+    """Returns the weights and biases of each layer of a haiku MLP."""
     modules = (params[f"mlp/~/linear_{index}"] for index in range(len(params)))
     return [(module["w"], module["b"]) for module in modules]
 
@@ -30,7 +31,8 @@ def init_linear(key: jax.Array, inputs: int, outputs: int) -> Tree:
 
 
 def linear(params: Tree, x: jax.Array) -> jax.Array:
-    return x @ params["w"] + params["b"]
+    """Applies a linear layer to each row of x."""
+    return x @ params["w"] + params["b"][None]
 
 
 def _lstm(x: jax.Array, state: dict[str, jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -39,7 +41,7 @@ def _lstm(x: jax.Array, state: dict[str, jax.Array]) -> tuple[jax.Array, dict[st
 
 
 def init_lstm(key: jax.Array, inputs: int, size: int) -> Tree:
-    """Its first state is learned too."""
+    """Returns an LSTM's parameters, which include its first state."""
     start = {name: jnp.zeros((1, size), jnp.float32) for name in hk.LSTMState._fields}
     return {"start": start, "core": _init(_lstm, key, jnp.zeros((1, inputs)), start)}
 

@@ -9,7 +9,7 @@ from metaopt.base import LearnedOptimizer
 # Each is imported when it is asked for, so that only those with a network load haiku.
 _CLASSES = {
     "eigen": "metaopt.learned.eigen.rule:Eigen",
-    "whitened": "metaopt.learned.whitened.rule:Whitened",
+    "whitened": "metaopt.learned.whitened.architecture:Whitened",
     "learnable": "metaopt.baselines.learnable:Learnable",
     "learnable_sgd": "metaopt.learned.published.hyperparameters:LearnableSGD",
     "learnable_sgdm": "metaopt.learned.published.hyperparameters:LearnableSGDM",
@@ -25,7 +25,7 @@ _CLASSES = {
 
 
 def names() -> list[str]:
-    """The built-in architectures.
+    """Returns the names of the built-in architectures.
 
     Examples:
         >>> from metaopt import learned
@@ -36,7 +36,7 @@ def names() -> list[str]:
 
 
 def get(name: str, /, **options: Any) -> LearnedOptimizer:
-    """An architecture by name. Its `init` makes theta, and `opt_fn` an optimizer of theta.
+    """Builds an architecture by name. Its `init` makes a theta, and `opt_fn` an optimizer.
 
     Args:
         name: One of `names()`.
@@ -53,6 +53,6 @@ def get(name: str, /, **options: Any) -> LearnedOptimizer:
 
 
 def name_of(architecture: LearnedOptimizer) -> str | None:
-    """None for a user's own."""
+    """Returns a built-in architecture's name, or None for a user's own."""
     kind = f"{type(architecture).__module__}:{type(architecture).__qualname__}"
     return next((name for name, known in _CLASSES.items() if known == kind), None)

@@ -13,11 +13,12 @@ FILES = {
     1: Path(__file__).with_name("pretrained.safetensors"),
     2: Path(__file__).with_name("pretrained_2.safetensors"),
 }
-"""A version's steps never change."""
+"""The weight file of each version. A version's steps never change."""
 NEWEST = max(FILES)
 
 
 def checked(version: int | str) -> int:
+    """Returns the version as a number, if there is such a version."""
     by_name = {str(number): number for number in FILES}
     if str(version) not in by_name:
         raise MetaoptError(f"pretrained has no version {version!r}; it has {', '.join(by_name)}.")
@@ -25,13 +26,13 @@ def checked(version: int | str) -> int:
 
 
 def file_named(name: str) -> Path | None:
-    """The weight file of `pretrained` or `pretrained@VERSION`. None for any other name."""
+    """Returns the weight file of `pretrained` or `pretrained@VERSION`, or else None."""
     match = re.fullmatch(r"pretrained(?:@(\w*|[\d.]+))?", name.lower())
     return match and FILES[NEWEST if match[1] is None else checked(match[1])]
 
 
 def is_open(name: str) -> bool:
-    """Whether it is the shipped optimizer with no version: by name, or as `learned.PRETRAINED`."""
+    """Whether the name leaves the version open, as `pretrained` and `learned.PRETRAINED` do."""
     return name.lower() == "pretrained" or name == str(FILES[NEWEST])
 
 

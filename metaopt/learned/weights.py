@@ -12,10 +12,12 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from metaopt._util import facts, files, trees
+from metaopt._rules.facts import UNKNOWN, Facts
+from metaopt._util import files, trees
 from metaopt._util.errors import MetaoptError, check_flag, check_positive, construct
+from metaopt._util.names import settings
 from metaopt._util.trees import Tree
-from metaopt.base import LearnedOptimizer, Optimizer, settings
+from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.learned import registry, source, versions, weight_files
 from metaopt.learned.weight_files import Header, Tensors
 
@@ -51,7 +53,7 @@ class Weights(NamedTuple):
         """
         optimizer = self.architecture.opt_fn(self.theta)
         if self.provenance.get("always_told_epochs") and reads_epochs(self.architecture):
-            return optimizer._with_facts(functools.partial(_assumed_facts, self.provenance))
+            return optimizer.with_defaults(facts=functools.partial(_assumed_facts, self.provenance))
         return optimizer
 
 
@@ -60,14 +62,14 @@ def reads_epochs(architecture: LearnedOptimizer) -> bool:
     return getattr(architecture, "epochs", 0) is None
 
 
-def _assumed_facts(provenance: dict[str, Any], num_steps: ArrayLike | None) -> facts.Facts:
+def _assumed_facts(provenance: dict[str, Any], num_steps: ArrayLike | None) -> Facts:
     per_step = provenance.get("epochs_per_step")
     if per_step is None or num_steps is None:
-        outcome, assumed = "they may do worse without", facts.Facts()
+        outcome, assumed = "they may do worse without", Facts()
     else:
         check_positive("The weight file's epochs_per_step", per_step)
         outcome = f"they assume {per_step:.3g} epochs a step, as there"
-        assumed = facts.Facts(per_step * num_steps, provenance.get("fine_tuning", facts.UNKNOWN))
+        assumed = Facts(per_step * num_steps, provenance.get("fine_tuning", UNKNOWN))
     warnings.warn(
         f"In meta-training, these weights were always told the run's epochs, and {outcome}. State "
         "the epochs, as in metaopt.load(folder, epochs=3).",

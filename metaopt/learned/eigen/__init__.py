@@ -1,1 +1,1 @@
-"""The first shipped rule. Its numbers are frozen."""
+"""The architecture `eigen`, which is that of `pretrained@1`. Its steps never change."""

@@ -17,11 +17,14 @@ from metaopt._cpu.linalg import decompose, diagonal
 
 
 class Side(NamedTuple):
+    """The statistics of a gradient's rows, or of its columns."""
+
     values: jax.Array
     """The gradient's mean square along each direction of the basis."""
     covariance: jax.Array | None
+    """The moving average of the Gram matrix, in the basis. It is None if there is no basis."""
     basis: jax.Array | None
-    """Both are None for a side that is not rotated."""
+    """The eigenvectors at the last refresh, or None for a side that is not rotated."""
 
     @staticmethod
     def start(size: int, rotated: bool, dtype: DTypeLike) -> "Side":
@@ -42,11 +45,16 @@ class Side(NamedTuple):
 
 
 class Statistics(NamedTuple):
+    """The state that the rule keeps for one tensor."""
+
     fast: jax.Array
+    """The fast momentum, in the two bases."""
     slow: jax.Array
-    """Two momenta."""
+    """The slow momentum, in the two bases."""
     left: Side
+    """The statistics of the rows."""
     right: Side
+    """The statistics of the columns."""
 
     def rotate_in(self, matrix: jax.Array) -> jax.Array:
         matrix = matrix if self.left.basis is None else self.left.basis.T @ matrix
@@ -57,7 +65,7 @@ class Statistics(NamedTuple):
         return matrix if self.right.basis is None else matrix @ self.right.basis.T
 
     def refreshed(self) -> "Statistics":
-        """The same statistics, in the bases that make both covariances diagonal again."""
+        """Returns the same statistics, in the bases that make both covariances diagonal again."""
         (left, left_turn), (right, right_turn) = _diagonalize(self.left), _diagonalize(self.right)
 
         def turned(momentum: jax.Array) -> jax.Array:
@@ -67,12 +75,12 @@ class Statistics(NamedTuple):
         return Statistics(turned(self.fast), turned(self.slow), left, right)
 
     def repaired(self) -> "Statistics":
-        """With orthogonal bases again. Each refresh adds rounding, most of all on a TPU."""
+        """Makes the bases orthogonal again, since each refresh adds a rounding error."""
         return self._replace(left=_reorthogonalize(self.left), right=_reorthogonalize(self.right))
 
 
 def _reorthogonalize(side: Side) -> Side:
-    """One Newton-Schulz step, which squares the error."""
+    """Takes one Newton-Schulz step, which squares the error."""
     if (basis := side.basis) is None:
         return side
     error = basis.T @ basis - jnp.eye(len(basis), dtype=basis.dtype)

@@ -1,7 +1,7 @@
 """The learned part of `eigen`: from each tensor's `Signals` to the `Controls` of its step.
 
     length    = base_rate exp(theta.rate . signals) sqrt(entries size) growth^(-restraint / 2)
-    shaping   = start + reach tanh(theta.shaping . the first six signals), some of it in logs
+    shaping   = start + span tanh(theta.shaping . the first six signals), some of it in logs
     shrinkage = a step along the weights, by the radial gradient, plus a learned decay
 
 Every array here has an entry for each tensor, on its last axis.
@@ -32,8 +32,8 @@ _PEAK_DECAY = 0.99
 _BASE_RATE = 0.7  # over the square root of the horizon
 _COHERENCE_GAIN = 0.2
 _VECTOR_SHARE = 0.5
-_RADIAL_RATE, _RADIAL_REACH, _MOST_RADIAL_RATE = 0.6, 2.5, 0.1
-_DECAY_REACH, _SHORTEST_DECAY_HORIZON = 5, 50
+_RADIAL_RATE, _RADIAL_SPAN, _MOST_RADIAL_RATE = 0.6, 2.5, 0.1
+_DECAY_SPAN, _SHORTEST_DECAY_HORIZON = 5, 50
 _MOST_ALPHA = 0.9
 
 
@@ -41,19 +41,30 @@ class Shaping(NamedTuple):
     """The settings of one tensor's direction. An alpha is 1 - beta of a moving average."""
 
     fast_alpha: ArrayLike
+    """The alpha of the fast momentum."""
     slow_alpha: ArrayLike
+    """The alpha of the slow momentum."""
     eigenvalue_alpha: ArrayLike
+    """The alpha of the eigenvalues."""
     covariance_alpha: ArrayLike
+    """The alpha of the covariances."""
     damping: ArrayLike
+    """The number that is added to each eigenvalue."""
     gradient_share: ArrayLike
+    """The weight of the newest gradient beside the fast momentum."""
     slow_share: ArrayLike
+    """The weight of the slow momentum beside the fast one."""
     left_before: ArrayLike
+    """The power of the rows' eigenvalues that divides before the orthogonalisation."""
     right_before: ArrayLike
+    """The power of the columns' eigenvalues that divides before it."""
     left_after: ArrayLike
+    """The power of the rows' eigenvalues that divides after it."""
     right_after: ArrayLike
+    """The power of the columns' eigenvalues that divides after it."""
 
 
-# Each one's start, and how far theta can move it: by a factor of e^reach if it is learned in logs.
+# Each has a start, and a span by which theta can move it, or its log if it is in `_IN_LOGS`.
 _SHAPING = {
     "fast_alpha": (0.3, 1.6),
     "slow_alpha": (0.03, 2.0),
@@ -76,22 +87,32 @@ class Controls(NamedTuple):
     """A tensor's step is `length` times a unit direction, plus `shrinkage` times its weights."""
 
     length: jax.Array
+    """The Frobenius norm of the step along the direction."""
     shrinkage: jax.Array
+    """The share of the weights that the step removes. It may be negative."""
     gradient_factor: jax.Array
-    """Brings the gradient's RMS to about 1."""
+    """The factor that brings the gradient's RMS to about 1."""
 
 
 class _Constants(NamedTuple):
-    """Starting values. Theta holds half the log of a factor on each."""
+    """The learned constants at their start. Theta holds half the log of a factor on each."""
 
     matrix_floor: ArrayLike = 1.0
+    """The floor on a matrix's RMS, in units of one over the root of its longer side."""
     vector_floor: ArrayLike = 0.3
+    """The floor on a vector's RMS."""
     warmup_steps: ArrayLike = 3.0
+    """The time constant of the warm-up, in steps."""
     decay_power: ArrayLike = 1.0
+    """The power of the remaining share of the run, which the rate follows."""
     growth_restraint: ArrayLike = 0.2
+    """The power of the weights' growth by which the step is divided."""
     radial_limit: ArrayLike = 2.5
+    """The bound on the sum of the steps along the weights."""
     radial_alpha: ArrayLike = 0.1
+    """The alpha of the average cosine between weights and gradient."""
     power_alpha: ArrayLike = 0.3
+    """The alpha of the gradient's mean square."""
 
 
 class Memory(NamedTuple):
@@ -100,11 +121,13 @@ class Memory(NamedTuple):
     feedback: jax.Array
     """The last step's `Feedback`, stacked."""
     averages: jax.Array
-    """`Averages`, stacked."""
+    """The `Averages`, stacked."""
     first_size: jax.Array
+    """The value of `Scales.size` at the first step."""
     peak_sensitivity: jax.Array
+    """The recent peak of `Scales.sensitivity`."""
     radial_total: jax.Array
-    """The sum of the radial steps so far."""
+    """The sum of the steps along the weights so far."""
 
     @staticmethod
     def start(tensors: int) -> "Memory":
@@ -113,7 +136,7 @@ class Memory(NamedTuple):
 
 
 def first_theta() -> Tree:
-    """All zeros, so that weight decay in meta-training pulls towards the hand-set start."""
+    """Returns zeros, so that weight decay in meta-training pulls towards the hand-set start."""
     return {
         "constants": jnp.zeros(len(_Constants._fields), jnp.float32),
         "rate": jnp.zeros(len(Signals._fields), jnp.float32),
@@ -125,7 +148,7 @@ def first_theta() -> Tree:
 def control(
     theta: Tree, memory: Memory, sizes: Sizes, shapes: np.ndarray, time: Time, step_size: float
 ) -> tuple[Memory, Controls, jax.Array]:
-    """`shapes` holds the rows, then the columns. The last result is a stacked `Shaping`."""
+    """Returns the new memory, the controls and a stacked `Shaping`, for (rows, columns)."""
     entries, is_matrix = shapes[0] * shapes[1], np.float32(shapes[0] > 1)
     constants = _Constants(*np.array(_Constants(), np.float32) * jnp.exp(2 * theta["constants"]))
     scales, last = _scales(memory, sizes, shapes, constants, time), Feedback(*memory.feedback)
@@ -147,11 +170,11 @@ def control(
     shaping, (radial, decay) = jnp.split(
         jnp.tanh(heads @ inputs[:_BASIC_SIGNALS]), [len(Shaping._fields)]
     )
-    radial_rate = _RADIAL_RATE * base_rate * jnp.exp(_RADIAL_REACH * radial)
+    radial_rate = _RADIAL_RATE * base_rate * jnp.exp(_RADIAL_SPAN * radial)
     # The leak bounds the total, or a separable problem would grow its weights without end.
     pull = averages.radial_pull - memory.radial_total / constants.radial_limit
     radial_step = is_matrix * (jnp.minimum(radial_rate, _MOST_RADIAL_RATE) * pull)
-    decay = is_matrix * step_size * scales.activity * _DECAY_REACH * decay * (1 - time.progress)
+    decay = is_matrix * step_size * scales.activity * _DECAY_SPAN * decay * (1 - time.progress)
     decay = decay / jnp.maximum(time.horizon, _SHORTEST_DECAY_HORIZON)
 
     memory = memory._replace(
@@ -184,9 +207,9 @@ def _scales(
 
 
 def _shape(outputs: jax.Array, time: Time) -> jax.Array:
-    """A stacked `Shaping`, from outputs between -1 and 1."""
-    start, reach = np.array([_SHAPING[name] for name in Shaping._fields], np.float32).T[..., None]
+    """Returns a stacked `Shaping`, from outputs between -1 and 1."""
+    start, span = np.array([_SHAPING[name] for name in Shaping._fields], np.float32).T[..., None]
     names = np.array(Shaping._fields)[:, None]
     least = np.float32(np.isin(names, _PLAIN_MEANS_AT_FIRST)) / time.step
-    in_logs = jnp.maximum(jnp.minimum(start * jnp.exp(reach * outputs), _MOST_ALPHA), least)
-    return jnp.where(np.isin(names, _IN_LOGS), in_logs, start + reach * outputs)
+    in_logs = jnp.maximum(jnp.minimum(start * jnp.exp(span * outputs), _MOST_ALPHA), least)
+    return jnp.where(np.isin(names, _IN_LOGS), in_logs, start + span * outputs)

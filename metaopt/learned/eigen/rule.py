@@ -21,17 +21,18 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from metaopt._cpu.sums import sum_each
+from metaopt._rules.buckets import Bucketed, Buckets, Leaf, is_vector
+from metaopt._rules.facts import Facts
+from metaopt._rules.newton_schulz import orthogonalize_whitened
 from metaopt._util.control import only_when
 from metaopt._util.limits import NonNegative
 from metaopt._util.trees import Tree
-from metaopt.layout import Layout, read
-from metaopt.learned.architecture import Architecture, Depth, Inputs, Width
-from metaopt.learned.buckets import Bucketed, Buckets, Leaf, is_vector
+from metaopt.layout import Layout, is_declared
+from metaopt.learned.architecture import Architecture, Depth, Inputs, Width, views
 from metaopt.learned.eigen import controller
 from metaopt.learned.eigen.basis import Side, Statistics
 from metaopt.learned.eigen.controller import Controls, Memory, Shaping
 from metaopt.learned.eigen.signals import TINY, Feedback, Sizes, Time
-from metaopt.learned.newton_schulz import orthogonalize_whitened
 from metaopt.learned.overflow import without_overflow
 
 _EARLY_REFRESHES = 4
@@ -40,19 +41,31 @@ _CHEAP_SIDE = 128
 
 
 class EigenState(NamedTuple):
+    """The state of `eigen` for a whole model."""
+
     statistics: Bucketed
+    """The `Statistics` of each tensor."""
     memory: Memory
+    """The controller's memory of the run."""
     idle: Bucketed
-    """Which entries of a matrix have never had a gradient. None for vectors."""
+    """A mask of each matrix's entries that have never had a gradient. A vector has None."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Eigen(Architecture):
     """A learned rule in each matrix's eigenbasis: the architecture of `pretrained@1`.
 
-    Theta starts at zero, which is already a working optimizer. See `pretrained` for `step_size` and
-    `weight_decay`. A side above `max_side` is not rotated. Nor is one above 128 that is
-    `max_aspect` times the other or more, whose cost would dwarf the rest, except in a convolution.
+    Theta has 109 entries and starts at zero, which is already a working optimizer. The state of a
+    square matrix is 6 floats and a byte for each parameter.
+
+    Args:
+        ns_steps: The number of Newton-Schulz steps.
+        refresh_every: The number of steps between two decompositions.
+        max_side: The longest side of a matrix that is rotated.
+        max_aspect: A side above 128 is not rotated if it is this many times the other or more,
+            since its cost would dwarf the rest. Convolutions are exempt.
+        step_size: A factor on the steps.
+        weight_decay: A decay on top of its own. At 1, a matrix shrinks by a factor of e in the run.
     """
 
     ns_steps: Depth = 2
@@ -69,12 +82,13 @@ class Eigen(Architecture):
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
         # Without a layout, buckets follow the stored shapes, as they do in format 1 checkpoints.
-        return [Leaf(view, True, None if layout else view.shape) for view in read(layout, params)]
+        declared = is_declared(layout)
+        return [Leaf(v, True, None if declared else v.shape) for v in views(layout, params)]
 
     def init(self, key: jax.Array) -> Tree:
         return controller.first_theta()
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> EigenState:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> EigenState:
         def start_one(param: jax.Array) -> tuple[Statistics, jax.Array | None]:
             shape = math.prod(param.shape[:-1]), param.shape[-1]
             longest = 0 if is_vector(shape) else self.max_side
@@ -117,7 +131,7 @@ class Eigen(Architecture):
         idle: jax.Array | None,
         row: jax.Array,
     ) -> tuple[jax.Array, Statistics, jax.Array | None, jax.Array]:
-        """One tensor's step, its new statistics and idle entries, and its stacked `Feedback`."""
+        """Returns a tensor's step, its new statistics and idle entries, and its `Feedback`."""
         decay, *values = row.astype(old.fast.dtype)
         controls = Controls(*values[: len(Controls._fields)])
         shaping = Shaping(*values[len(Controls._fields) :])
@@ -128,11 +142,11 @@ class Eigen(Architecture):
         momentum = new.fast + shaping.slow_share * new.slow + shaping.gradient_share * g
         if is_vector(g.shape):
             log_left = log_right = jnp.zeros_like(g)
-            whitening = jax.lax.rsqrt(new.right.values + TINY)
+            whitening = jax.lax.rsqrt(new.right.values + TINY)[None]
             direction = momentum * whitening
         else:
             log_left = jnp.log(new.left.values + shaping.damping)[:, None]
-            log_right = jnp.log(new.right.values + shaping.damping)
+            log_right = jnp.log(new.right.values + shaping.damping)[None]
             left = _powers(log_left, shaping.left_before, shaping.left_after)
             right = _powers(log_right, shaping.right_before, shaping.right_after)
             whitening = left[0] * right[0]
@@ -152,7 +166,7 @@ class Eigen(Architecture):
         return orthogonalize_whitened(matrix, self.ns_steps) if matrix.shape[1] > 1 else matrix
 
     def _refresh(self, buckets: Buckets, statistics: Bucketed, step: jax.Array) -> Bucketed:
-        """New bases, when they are due."""
+        """Gives the matrices new bases when those are due."""
         needs_repair = step % (_REFRESHES_PER_REPAIR * self.refresh_every) == 0
 
         def refresh(old: Statistics) -> Statistics:
@@ -181,8 +195,8 @@ def _observe(old: Statistics, g: jax.Array, shaping: Shaping) -> Statistics:
 
 
 def _powers(log_values: jax.Array, *powers: ArrayLike) -> jax.Array:
-    """values^-p for each p, stacked, so that they compile as one kernel."""
-    return jnp.exp(-(jnp.stack(powers).reshape(-1, *[1] * log_values.ndim) * log_values))
+    """Returns values^-p for each p, stacked, so that they compile as one kernel."""
+    return jnp.exp(-(jnp.stack(powers).reshape(-1, *[1] * log_values.ndim) * log_values[None]))
 
 
 def _feedback(
@@ -193,7 +207,7 @@ def _feedback(
     log_left: jax.Array,
     log_right: jax.Array,
 ) -> Feedback:
-    """The terms of each sum."""
+    """Returns the terms of each sum, entry by entry."""
     white = g * whitening
     return Feedback(
         gradient_squared=white * g * whitening,

@@ -15,11 +15,11 @@ _RADIAL_POWER_ALPHA = 0.03
 _RADIAL_POWER_FLOOR = 0.01
 _COHERENCE_FLOOR = 1e-4
 
-# Where a signal is zero.
+# A signal is zero at its typical value.
 _TYPICAL_HORIZON = 300
 _TYPICAL_WIDTH = 24
 _TYPICAL_DEPTH = 5
-# When `youth` has halved.
+# After this many steps, `youth` has halved.
 _YOUTH_STEPS = 15
 
 
@@ -28,73 +28,96 @@ class Signals(NamedTuple):
 
     # The first six set the direction's shaping and the shrinkage, as well as the step's length.
     bias: ArrayLike
+    """The constant 1."""
     progress: ArrayLike
+    """The share of the run that is over."""
     horizon: ArrayLike
+    """The log of the declared number of steps."""
     is_vector: ArrayLike
+    """Whether the tensor is a vector."""
     aspect: ArrayLike
-    """Inputs over outputs."""
+    """The log of a matrix's inputs over its outputs."""
     coherence: ArrayLike
-    """The fast momentum's power over the gradient's: high when gradients agree."""
-
+    """The fast momentum's power over the gradient's, which is high when gradients agree."""
     fast_agreement: ArrayLike
+    """The gradient's agreement with the fast momentum, which is negative when steps overshoot."""
     slow_agreement: ArrayLike
-    """Of the gradient with each momentum: negative when steps overshoot."""
+    """The gradient's agreement with the slow momentum."""
     sensitivity: ArrayLike
     """The gradient's power times the weights', over its recent peak."""
     radial: ArrayLike
     """How steadily the gradient points along the weights."""
     growth: ArrayLike
-    """Of the weights' size since the first step."""
+    """The growth of the weights' size since the first step."""
     size: ArrayLike
     """The weights' size over its floor."""
     left_spectrum: ArrayLike
+    """The mean log eigenvalue of the rows, which is low when few directions hold the gradient."""
     right_spectrum: ArrayLike
-    """The mean log eigenvalue of each side: low when a few directions hold the gradient."""
+    """The mean log eigenvalue of the columns."""
     model_coherence: ArrayLike
+    """The mean of `coherence` over the matrices that have a finite gradient."""
     model_fast_agreement: ArrayLike
+    """The mean of `fast_agreement` over those matrices."""
     model_slow_agreement: ArrayLike
+    """The mean of `slow_agreement` over those matrices."""
     model_sensitivity: ArrayLike
-    """Means of those four, over the matrices that have a finite gradient."""
+    """The mean of `sensitivity` over those matrices."""
     relative_sensitivity: ArrayLike
-    """Over that of the typical matrix."""
+    """The tensor's sensitivity over that of the typical matrix."""
     distance_from_middle: ArrayLike
-    """Of the run."""
+    """The squared distance from the middle of the run."""
     youth: ArrayLike
-    """Falls from 1 over the first steps."""
+    """A signal that falls from 1 over the first steps."""
     width: ArrayLike
+    """The log of a matrix's shorter side."""
     depth: ArrayLike
-    """The number of matrices."""
+    """The log of the number of matrices."""
 
 
 class Sizes(NamedTuple):
     """Sums over a tensor's entries, before its step."""
 
     weight_squared: jax.Array
+    """The weights' product with themselves."""
     gradient_squared: jax.Array
+    """The gradient's product with itself."""
     weight_by_gradient: jax.Array
+    """The weights' product with the gradient."""
 
 
 class Feedback(NamedTuple):
     """Sums over a tensor's entries, from its last step. The first four are whitened."""
 
     gradient_squared: jax.Array
+    """The gradient's product with itself."""
     gradient_by_fast: jax.Array
+    """The gradient's product with the fast momentum before the step."""
     gradient_by_slow: jax.Array
+    """The gradient's product with the slow momentum before the step."""
     fast_squared: jax.Array
+    """The new fast momentum's product with itself."""
     log_left: jax.Array
+    """The sum of the logs of each entry's row eigenvalue."""
     log_right: jax.Array
+    """The sum of the logs of each entry's column eigenvalue."""
 
 
 class Averages(NamedTuple):
-    """Moving averages. A power is a mean square."""
+    """The controller's moving averages. A power is a mean square."""
 
     gradient_power: ArrayLike
+    """The gradient's power."""
     fast_agreement: ArrayLike
+    """The gradient's product with the fast momentum, over its product with itself."""
     slow_agreement: ArrayLike
+    """The gradient's product with the slow momentum, over its product with itself."""
     coherence: ArrayLike
+    """The fast momentum's power over the gradient's."""
     radial: ArrayLike
     """The cosine of weights and gradient, scaled so that an unrelated gradient has a power of 1."""
     radial_power: ArrayLike
+    """The square of that scaled cosine."""
 
     def updated(
         self,
@@ -105,7 +128,7 @@ class Averages(NamedTuple):
         power_alpha: ArrayLike,
         radial_alpha: ArrayLike,
     ) -> jax.Array:
-        """The next ones, stacked."""
+        """Returns the next averages, stacked."""
 
         def over_gradient(total: jax.Array) -> jax.Array:
             return jnp.clip(total / (last.gradient_squared + TINY), -1, 1)
@@ -133,7 +156,7 @@ class Averages(NamedTuple):
 
     @property
     def radial_pull(self) -> jax.Array:
-        """Where the loss ignores the weights' scale, this stays at 0."""
+        """The steadiness of `radial`. It stays at 0 where the loss ignores the weights' scale."""
         return jnp.asarray(self.radial) * jax.lax.rsqrt(self.radial_power + _RADIAL_POWER_FLOOR)
 
 
@@ -141,14 +164,17 @@ class Scales(NamedTuple):
     """How large a tensor and its gradient are."""
 
     floor: jax.Array
+    """A usual power for such a tensor's weights."""
     size: jax.Array
     """The weights' power, plus the floor, so that a tensor of zeros can move."""
     first_size: jax.Array
+    """The size at the first step."""
     sensitivity: jax.Array
     """The gradient's power times `size`, which rescaling the weights leaves as it is."""
     peak_sensitivity: jax.Array
+    """The recent peak of the sensitivity."""
     activity: jax.Array
-    """1 with a gradient and 0 without, or old momentum would drive a tensor on at full length."""
+    """A factor that is 0 without a gradient, so that an old momentum cannot drive the tensor on."""
 
     @property
     def log_growth(self) -> jax.Array:
@@ -156,17 +182,20 @@ class Scales(NamedTuple):
 
 
 class Time(NamedTuple):
+    """The place of a step in the run."""
+
     step: jax.Array
-    """From 1."""
+    """The step's number, from 1."""
     progress: jax.Array
-    """From 0 to just under 1."""
+    """The share of the run that is over, which stays just under 1."""
     horizon: jax.Array
+    """The declared number of steps."""
 
 
 def measure(
     shapes: np.ndarray, time: Time, scales: Scales, averages: Averages, last: Feedback
 ) -> Signals:
-    """`shapes` holds the rows, then the columns. The numbers centre a signal and set its spread."""
+    """Returns the signals. The numbers in each formula centre it and set its spread."""
     rows, columns = shapes
     is_matrix = np.float32(rows > 1)
     coherence = jnp.tanh(jnp.log(averages.coherence + _COHERENCE_FLOOR) + 1.5)
@@ -207,6 +236,6 @@ def measure(
 
 
 def _means(values: jax.Array, counts: jax.Array) -> jax.Array:
-    """Of each row, over the tensors that count and are finite, so that a NaN stays in its own."""
+    """Averages each row over the finite tensors that count, so that a NaN stays in its tensor."""
     counts = counts & jnp.isfinite(values).all(0)
-    return jnp.where(counts, values, 0).sum(1) / jnp.float32(counts.sum()).clip(1)
+    return jnp.where(counts[None], values, 0).sum(1) / jnp.float32(counts.sum()).clip(1)

@@ -7,12 +7,12 @@ from typing import Annotated, ClassVar
 import jax
 import jax.numpy as jnp
 
+from metaopt._rules.buckets import Bucketed
 from metaopt._util.errors import MetaoptError
 from metaopt._util.limits import Flag, NonNegative
 from metaopt._util.trees import Tree
 from metaopt.layout import View
 from metaopt.learned.architecture import Depth, Inputs, PerTensor, Tensor, Width
-from metaopt.learned.buckets import Bucketed
 from metaopt.learned.entrywise import EntrywiseMLP
 from metaopt.learned.features import (
     AdafactorEntries,
@@ -38,15 +38,16 @@ class AdafacMLP(PerTensor):
 
     Args:
         hidden_size: The MLP's width.
-        hidden_layers: Its depth.
+        hidden_layers: The number of its hidden layers.
         step_mult: The step's scale.
         exp_mult: The scale of its log size.
-        nominal_step: Above 0, adds STAR's hand-designed term: this, times exp(exp_mult o3), times
-            the mean of the Adam-normalised momenta.
-        width_aware: Divides a hidden matrix's step by its fan-in, as muLO does. What a `Layout`
-            takes for an embedding or a head is not hidden.
-        input_layers: Nor is a matrix whose path contains this text.
-        output_layers: Likewise.
+        nominal_step: The scale of STAR's hand-designed term, which is exp(exp_mult o3) times the
+            mean of the Adam-normalised momenta. At 0 there is no such term.
+        width_aware: Whether to divide a hidden matrix's step by its fan-in, as muLO does. A
+            `Layout`'s embeddings and heads are not hidden. The model's own muP initialisation and
+            output multiplier are the user's to set.
+        input_layers: A text that marks the paths of input layers, which are not hidden either.
+        output_layers: A text that marks the paths of output layers in the same way.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -78,7 +79,7 @@ class AdafacMLP(PerTensor):
     recipe_defaults: ClassVar = {**PerTensor.recipe_defaults, "sigma": 0.03, "outer_rate": 0.03}
 
     def features(self, entries: AdafactorEntries) -> list[jax.Array]:
-        """The MLP's inputs, as `EntrywiseMLP` takes them."""
+        """Returns the MLP's inputs, as `EntrywiseMLP` takes them."""
         return entries.features()
 
     def _head(self, outputs: Sequence[jax.Array], entries: AdafactorEntries) -> jax.Array:

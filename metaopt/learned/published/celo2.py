@@ -7,17 +7,17 @@ from typing import Annotated, Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from metaopt._rules.buckets import Leaf
+from metaopt._rules.newton_schulz import orthogonalize
 from metaopt._util.errors import MetaoptError, construct, lookup
 from metaopt._util.limits import Flag, Fraction, NonNegative
 from metaopt._util.trees import Tree
 from metaopt.baselines import schedules
-from metaopt.layout import Layout, View, read
+from metaopt.layout import Layout, View, is_declared, read
 from metaopt.learned import features
-from metaopt.learned.architecture import Depth, PerTensor, Tensor, Width
-from metaopt.learned.buckets import Leaf
+from metaopt.learned.architecture import Depth, PerTensor, Tensor, Width, views
 from metaopt.learned.entrywise import EntrywiseMLP
 from metaopt.learned.features import AdafactorEntries, Decays, Moments
-from metaopt.learned.newton_schulz import orthogonalize
 
 _B1, _B2, _EPS = 0.9, 0.95, 1e-8
 _NEWTON_SCHULZ_STEPS = 5
@@ -36,7 +36,9 @@ class Celo2(PerTensor):
     `learning_rate` may be any schedule, or `schedule` may name one, with its `warmup_fraction`.
 
     By default Adam has no bias correction or decay, as in the authors' meta-training. With `adamw`,
-    vectors, embeddings and heads take AdamW, as in their large runs.
+    vectors, embeddings and heads take AdamW, as in their large runs. Those runs are the SPEC
+    `FILE:learning_rate=1e-3,schedule=warmup_cosine,adamw=true,vector_factor=1,weight_decay=0.1`.
+    Adam gets the tensors of rank 0 and 1, where the published code chooses them by name.
     """
 
     hidden_size: Width = 8
@@ -72,9 +74,9 @@ class Celo2(PerTensor):
         return self.adamw and view.role in ("embedding", "head")
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
-        if layout is not None or self.adamw:
-            return super()._leaves(layout or Layout(), params)
-        return [Leaf(view, view.recognised, False) for view in read(None, params)]
+        if is_declared(layout) or self.adamw:
+            return [Leaf(view, True, self.kind(view)) for view in read(layout, params)]
+        return [Leaf(view, view.recognised, False) for view in views(layout, params)]
 
     def init(self, key: jax.Array) -> Tree:
         sizes = [*[self.hidden_size] * self.hidden_layers, 3]

@@ -7,25 +7,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metaopt._rules.buckets import Bucketed, Buckets
+from metaopt._rules.facts import Facts
 from metaopt._util import trees
 from metaopt._util.limits import NonNegative
 from metaopt._util.trees import Tree
 from metaopt.learned import features, networks
 from metaopt.learned.architecture import Architecture, Inputs, Width
-from metaopt.learned.buckets import Bucketed, Buckets
 
-# Logs of the rate, 1 - beta1, 1 - beta2 and epsilon. Theta and the state hold a tenth of each.
+# These are logs of the rate, 1 - beta1, 1 - beta2 and epsilon. Theta holds a tenth of each.
 _START = np.log(np.array([1e-4, 0.1, 0.001, 1e-8], np.float32))
 _LOWEST = np.array([np.log(1e-8), -10, -10, np.log(1e-11)], np.float32)
 _HIGHEST = np.array([np.log(1e3), 0, 0, np.log(1e4)], np.float32)
 
 
 class NNAdamState(NamedTuple):
+    """The state of `nn_adam` for a whole model."""
+
     moments: Bucketed
-    """Adam's two, stacked."""
+    """Adam's first and second moments of each tensor, stacked."""
     controls: jax.Array
-    """A row for each tensor."""
+    """A tenth of the logs of the four hyperparameters, with a row for each tensor."""
     lstm: Tree
+    """The LSTM's state, with a row for each tensor."""
 
 
 def _log(x: jax.Array) -> jax.Array:
@@ -33,7 +37,7 @@ def _log(x: jax.Array) -> jax.Array:
 
 
 def _adam(param: jax.Array, grad: jax.Array, moments: jax.Array, controls: jax.Array) -> Any:
-    """The step, the new moments, and what the LSTM reads."""
+    """Returns the step, the new moments, and what the LSTM reads."""
     grad = jnp.clip(grad, -features.GRADIENT_LIMIT, features.GRADIENT_LIMIT)
     rate, one_minus_b1, one_minus_b2, eps = jnp.exp(jnp.clip(10 * controls, _LOWEST, _HIGHEST))
     m = (1 - one_minus_b1) * moments[0] + one_minus_b1 * grad
@@ -65,7 +69,7 @@ class NNAdam(Architecture):
             "to_controls": trees.zeros(networks.init_linear(key, self.lstm_size, 4)),
         }
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> NNAdamState:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> NNAdamState:
         moments = buckets.map(lambda param: features.zeros(2, param), params)
         controls = jnp.tile(theta["first_controls"], (buckets.count, 1))
         return NNAdamState(moments, controls, networks.start_lstm(theta["lstm"], buckets.count))
@@ -77,4 +81,5 @@ class NNAdam(Architecture):
         )
         output, lstm = networks.step_lstm(theta["lstm"], buckets.join_rows(statistics), lstm)
         controls = controls + self.output_scale * networks.linear(theta["to_controls"], output)
-        return steps, NNAdamState(moments, jnp.clip(controls, _LOWEST / 10, _HIGHEST / 10), lstm)
+        controls = jnp.clip(controls, _LOWEST[None] / 10, _HIGHEST[None] / 10)
+        return steps, NNAdamState(moments, controls, lstm)

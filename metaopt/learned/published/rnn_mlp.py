@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metaopt._rules.buckets import Bucketed, Buckets
+from metaopt._rules.facts import Facts
 from metaopt._util.limits import NonNegative
 from metaopt._util.trees import Tree
 from metaopt.learned import features, networks
 from metaopt.learned.architecture import Architecture, Depth, Inputs, Width
-from metaopt.learned.buckets import Bucketed, Buckets
 from metaopt.learned.entrywise import EntrywiseMLP
 from metaopt.learned.features import clipped_log
 from metaopt.learned.networks import linear
@@ -25,15 +26,22 @@ _STATISTICS, _MLP_TO_LSTM, _LSTM_TO_LSTM, _LSTM_TO_MLP = 18, 16, 18, 17
 
 
 class RNNMLPState(NamedTuple):
+    """The state of `rnn_mlp` for a whole model."""
+
     momenta: Bucketed
+    """Five moving averages of each tensor's gradient."""
     second_moments: Bucketed
+    """Five moving averages of the gradient's square."""
     lstm: Tree
+    """The LSTM's state, with a row for each tensor."""
     from_mlp: jax.Array
-    """Each tensor's message to its LSTM."""
+    """The message from each tensor's MLP to its LSTM."""
     from_lstm: jax.Array
     """The mean of the LSTMs' messages to each other."""
     loss_mean: jax.Array
+    """A moving average of the loss."""
     loss_variance: jax.Array
+    """A moving average of the loss's squared distance from its mean."""
     gradient_size: jax.Array
     """A moving average of the gradient's RMS, which sets its clipping."""
 
@@ -43,7 +51,7 @@ def _norm(x: jax.Array) -> jax.Array:
 
 
 def _statistics(param: jax.Array, grad: jax.Array, m: jax.Array, v: jax.Array) -> Any:
-    """Those that come before the loss features in the LSTM's input, and those that come after."""
+    """Returns a tensor's inputs to the LSTM: those before the loss features, and those after."""
     lengths = [*param.shape, 1, 1, 1, 1][:4]
     first: list[Any] = [
         clipped_log(_norm(grad)),
@@ -89,7 +97,7 @@ class RNNMLP(Architecture):
             "to_lstm": networks.init_linear(keys[4], self.lstm_size, _LSTM_TO_LSTM),
         }
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> RNNMLPState:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> RNNMLPState:
         m, v = (buckets.map(lambda p: features.zeros(len(_DECAYS), p), params) for _ in range(2))
         return RNNMLPState(
             m,

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt._cpu.entrywise import mean_squares
+from metaopt._rules.buckets import Bucketed, Buckets
+from metaopt._rules.facts import Facts
 from metaopt._util import trees
 from metaopt._util.limits import Flag, NonNegative
 from metaopt._util.trees import Tree
 from metaopt.learned import features, networks
 from metaopt.learned.architecture import Architecture, Depth, Inputs, Width
-from metaopt.learned.buckets import Bucketed, Buckets
 from metaopt.learned.entrywise import EntrywiseMLP
 from metaopt.learned.features import AdafactorEntries, Decays, Moments
 from metaopt.learned.networks import init_linear, linear
@@ -27,10 +28,12 @@ class _LossHistory(NamedTuple):
     """Averages of the loss over timescales from 10 steps to the whole run, and their minima."""
 
     averages: jax.Array
+    """The moving averages, without bias correction, from the fastest to the slowest."""
     minima: jax.Array
+    """The lowest value that each corrected average has had."""
 
     def updated(self, inputs: Inputs) -> tuple["_LossHistory", jax.Array]:
-        """Also gives each average's place between its own minimum and the next slower average."""
+        """Returns the new history, and each average's place between its minimum and the next."""
         spread = np.linspace(0, 1, _LOSS_AVERAGES, dtype=np.float32)
         decays = jnp.exp(-1 / (10 * (inputs.num_steps / 10) ** spread))
         correction = jnp.maximum(1 - decays ** (inputs.iteration + 1), 1e-12)
@@ -46,15 +49,22 @@ class _LossHistory(NamedTuple):
 
 
 class SteeredState(NamedTuple):
+    """The state of `velo` or `celo` for a whole model."""
+
     moments: Bucketed
+    """The `Moments` of each tensor."""
     summaries: Bucketed
-    """Of the moments, for the LSTM's next input."""
+    """A summary of each tensor's moments, for the LSTM's next input."""
     losses: _LossHistory
+    """The history of the loss."""
     lstm: Tree
+    """The LSTM's state, with a row for each tensor."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Steered(Architecture):
+    """An LSTM for each tensor mixes the weights of several MLPs, and scales their step."""
+
     hidden_size: Width = 4
     hidden_layers: Depth = 2
     step_mult: NonNegative = 0.001
@@ -68,14 +78,14 @@ class _Steered(Architecture):
 
     @abc.abstractmethod
     def _steering(self, mix: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """From the LSTM's two heads to the MLPs' weights in the mean, and the step's factor."""
+        """Turns the LSTM's two heads into each MLP's share of the mix and the step's factor."""
 
     def _summary(self, moments: Moments) -> jax.Array:
-        """Kept for the next step. Reading the moments then would make XLA copy them."""
+        """Summarises the moments for the next step, where reading them would make XLA copy them."""
         return jnp.zeros(0, jnp.float32)
 
     def _statistics(self, param: jax.Array, summary: jax.Array) -> jax.Array:
-        """The LSTM's inputs that are one tensor's own."""
+        """Returns the LSTM's inputs that are one tensor's own."""
         return summary
 
     def init(self, key: jax.Array) -> Tree:
@@ -94,7 +104,7 @@ class _Steered(Architecture):
             },
         }
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> SteeredState:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> SteeredState:
         history = _LossHistory(*(jnp.full(_LOSS_AVERAGES, x, jnp.float32) for x in (0, 1e12)))
         lstm = networks.start_lstm(theta["controller"]["lstm"], buckets.count)
         moments = buckets.map(Moments.start, params)
@@ -111,7 +121,8 @@ class _Steered(Architecture):
         common = jnp.tile(jnp.concatenate([progress, loss_features]), (buckets.count, 1))
         own = buckets.join_rows(buckets.map(self._statistics, inputs.params, summaries))
         x = jnp.concatenate([common, own], 1)
-        x = linear(controller["own"], x) + jax.nn.relu(linear(controller["pooled"], x)).max(0)
+        pooled = jax.nn.relu(linear(controller["pooled"], x)).max(0, keepdims=True)
+        x = linear(controller["own"], x) + pooled
         output, lstm = networks.step_lstm(controller["lstm"], x, lstm)
         mixes, sizes = self._steering(
             *(linear(controller[head], output) for head in ("mix", "size"))
@@ -151,14 +162,14 @@ class VeLO(_Steered):
         return self.mixing_factor * mix, size
 
     def _summary(self, moments: Moments) -> jax.Array:
-        """The second moment's mean, then six spreads."""
+        """Returns the second moment's mean, and then six spreads."""
         centres, mean = (x.reshape(len(x), -1).mean(1) for x in moments[:2])
 
         def deviations(block: tuple[jax.Array, ...]) -> list[jax.Array]:
             second_moment, momenta = block
             centre = centres.reshape(-1, *[1] * second_moment.ndim)
             # As published, the second moment's spread is taken around the momenta's means.
-            return [momenta - centre, second_moment - centre]
+            return [momenta - centre, second_moment[None] - centre]
 
         spreads = mean_squares((moments.second_moment[0], moments.momenta), deviations)
         return jnp.concatenate([mean, spreads])

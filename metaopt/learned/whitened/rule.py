@@ -1,189 +1,142 @@
-"""The step of `whitened`. For an (inputs, outputs) matrix W with gradient G:
+"""One tensor's update. For an (inputs, outputs) matrix W whose gradient G has an RMS of about 1:
 
-    A    = P G / sqrt(v)              v: each column's average of G^2
-    P    = E P E                      E = 1 + whitening_alpha (1 - B B' - damping P)
-                                      B = (A - centering M) / sqrt(outputs)
-    M    = M + alpha (A - M)
-    D    = (1 + again P) orthogonalize(M + gradient_share A, sharpness)
-    step = length D / |D| + decay W + pull lag          lag: W, less a running average of W
+    v    = v + variance_alpha (column means of G^2 - v)
+    A    = P G / sqrt(v + damping^2)
+    P    = E P E        E = 1 + whitening_alpha (1 - B B' - damping P)
+                        B = (A - centering M) / sqrt(outputs)
+    M    = M + momentum_alpha (A - M)
+    D    = (1 + post_whitening P) orthogonalize(M + nesterov A, orthogonality)
+    step = length D / |D| + decay W + averaging lag
+    W    = W - step - weight_decay W
+    lag  = (1 - lag_alpha) (lag - step)
 
 P tends to the inverse root of the covariance of G's rows, without any decomposition. Centering
-keeps it from suppressing a direction in which the gradient persists. Vectors and embeddings have
-no P and are not orthogonalised, and an embedding has a v for each row. `controller` sets every
-other name, for each tensor and step.
+keeps it from suppressing a direction in which the gradient persists, which would stall a low-rank
+problem. With a low `orthogonality` the singular values keep their ratios, and a high `damping`
+turns the whitening off, so the rule spans momentum SGD, Muon and one-sided SOAP.
+
+Vectors and embeddings have no P and are not orthogonalised. An embedding has a v for each row.
 """
 
-import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from metaopt._cpu import loops
-from metaopt._cpu.sums import sum_each_by_rows
-from metaopt._util import facts
-from metaopt._util.errors import MetaoptError
-from metaopt._util.limits import Flag, NonNegative, Positive
-from metaopt._util.trees import Tree
-from metaopt.layout import Layout, View, read
-from metaopt.learned.architecture import Architecture, Depth, Inputs, Width
-from metaopt.learned.buckets import Bucketed, Buckets, Leaf, is_vector
-from metaopt.learned.newton_schulz import orthogonalize_whitened
-from metaopt.learned.overflow import without_overflow
-from metaopt.learned.whitened import controller, whitening
-from metaopt.learned.whitened.controller import Controls
-from metaopt.learned.whitened.signals import TINY, Memory, Sums, Tensors, Time
+from metaopt._rules.buckets import is_vector
+from metaopt._rules.newton_schulz import orthogonalize_whitened
+from metaopt.learned.whitened import whitening
+from metaopt.learned.whitened.signals import TINY
+
+
+class Hyperparameters(NamedTuple):
+    """The names in the equations. The controller sets them anew for each tensor and step.
+
+    An alpha is the weight of the newest value in a moving average, or 1 - beta.
+    """
+
+    gradient_factor: jax.Array
+    """The factor that brings the gradient's recent RMS to 1, and so gives G."""
+    length: jax.Array
+    """The Frobenius norm of the step along D."""
+    decay: jax.Array
+    """The share of the weights that the learned weight decay removes."""
+    weight_decay: jax.Array
+    """The share of the weights that the user's own weight decay removes."""
+    momentum_alpha: jax.Array
+    """The alpha of the momentum M."""
+    nesterov: jax.Array
+    """The weight of the newest whitened gradient beside the momentum."""
+    averaging: jax.Array
+    """The share of the way to their moving average that the weights go. It may be negative."""
+    lag_alpha: jax.Array
+    """The alpha of the weights' moving average."""
+    whitening_alpha: jax.Array
+    """The step size of the whitening matrix P."""
+    variance_alpha: jax.Array
+    """The alpha of the second moment v."""
+    damping: jax.Array
+    """The regulariser that limits how much v and P can amplify a weak direction."""
+    centering: jax.Array
+    """The share of the momentum that is subtracted from the gradient before P learns from it."""
+    post_whitening: jax.Array
+    """The weight of a second whitening, which follows the orthogonalisation."""
+    orthogonality: jax.Array
+    """The scale of Newton-Schulz's input, from 0 to 1. At 1 it levels the singular values."""
 
 
 class Statistics(NamedTuple):
-    """One tensor's: M, lag, v and P."""
+    """The state that the rule keeps for one tensor."""
 
     momentum: jax.Array
+    """M, the moving average of the whitened gradient, as a matrix."""
     lag: jax.Array
+    """The weights minus their moving average, in the tensor's shape."""
     variance: jax.Array
+    """v, the moving average of G^2 in each column, or in each row of an embedding."""
     whitening: jax.Array | None
+    """P, the whitening matrix. A vector or an embedding has None."""
 
 
-class WhitenedState(NamedTuple):
-    statistics: Bucketed
-    memory: Memory
+class Direction(NamedTuple):
+    """The matrices on the way from the gradient to the step."""
+
+    g: jax.Array
+    """G, the normalised gradient."""
+    a: jax.Array
+    """A, the whitened gradient."""
+    d: jax.Array
+    """D, the direction of the step."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Whitened(Architecture):
-    """Whitened, orthogonalised momentum, whose settings a haiku network chooses for each tensor.
-
-    Args:
-        hidden_size: Of the network.
-        network: Without it, theta is a constant for each setting and role.
-        ns_steps: The number of Newton-Schulz steps.
-        epochs: The passes over the training data in the whole run. Default: what the task states.
-        fine_tuning: Whether the weights are trained already. Default: what the task states, or
-            else a guess from the weights.
-        step_size: Multiplies its steps.
-        weight_decay: Beyond its own decay: at 1, a matrix shrinks by a factor of e over the run.
-    """
-
-    hidden_size: Width = 4
-    network: Flag = True
-    ns_steps: Depth = 2
-    epochs: Positive | None = None
-    fine_tuning: Flag | None = None
-    step_size: NonNegative = 1.0
-    weight_decay: NonNegative = 0.0
-
-    needs_num_steps: ClassVar[bool] = True
-    pools_vectors: ClassVar[bool] = True
-    mostly_products: ClassVar[bool] = True
-    recipe_defaults: ClassVar[Mapping[str, Any]] = {
-        **Architecture.recipe_defaults,
-        "sigma": 0.1,
-        "outer_rate": 0.03,
-    }
-
-    def kind(self, view: View) -> Hashable:
-        return view.role == "embedding" and view.inputs > 1  # one row is pooled with the vectors
-
-    @property
-    def theta_mask(self) -> Callable[[Tree, WhitenedState], Tree] | None:
-        if not self.network:
-            return None
-        return lambda theta, state: controller.in_use(theta, state.memory.regimes)
-
-    def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
-        return [Leaf(view, True, self.kind(view)) for view in read(layout or Layout(), params)]
-
-    def init(self, key: jax.Array) -> Tree:
-        return controller.first_theta(key, self.hidden_size, self.network)
-
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> WhitenedState:
-        statistics, moments = buckets.map(_start_tensor, params, by_kind=True)
-        stated = facts.stated()
-        known = facts.Facts(
-            stated.epochs if self.epochs is None else self.epochs,
-            stated.fine_tuning if self.fine_tuning is None else self.fine_tuning,
-        )
-        memory = Memory.start(Tensors.of(buckets), buckets.join_rows(moments).T, known)
-        return WhitenedState(statistics, memory)
-
-    def step(
-        self, theta: Tree, state: WhitenedState, inputs: Inputs
-    ) -> tuple[Bucketed, WhitenedState]:
-        if not isinstance(state, WhitenedState):
-            raise MetaoptError(
-                "This state is another optimizer's. To go on from one that version 1 of pretrained "
-                "saved, use pretrained(version=1)."
-            )
-        buckets, tensors = inputs.buckets, Tensors.of(inputs.buckets)
-        time = Time.of(inputs.iteration, inputs.num_steps)
-        by_bucket = buckets.map(_sums, inputs.params, inputs.grads, state.statistics)
-        sums = Sums(*jnp.float32(buckets.join_rows(by_bucket)).T)
-        memory = state.memory.observe(tensors, sums)
-        outputs = controller.outputs(theta, tensors, memory, time)
-        c = controller.control(outputs, tensors, memory, time, self.step_size, self.weight_decay)
-        rows = buckets.split_rows(jnp.stack(c.resting(sums.gradient_squared == 0), 1))
-        # The step takes the gradient's place in memory.
-        overwritten = list(zip(state.statistics, inputs.grads, strict=True))
-        results, found = buckets.map(
-            self._step_tensor, overwritten, inputs.params, rows, by_kind=True, in_place=True
-        )
-        statistics, steps = map(list, zip(*results, strict=True))
-        momentum_share, promised = jnp.float32(buckets.join_rows(found)).T
-        memory = memory._replace(
-            coherence=jnp.log(momentum_share * (2 - c.alpha) / c.alpha + 0.1),
-            promised=(1 - c.lag_alpha) * (memory.promised + jnp.abs(promised)),
-            log_gain=controller.next_log_gain(outputs, memory, time),
-        )
-        return steps, WhitenedState(statistics, memory)
-
-    def _step_tensor(
-        self,
-        is_embedding: bool,
-        given: tuple[Statistics, jax.Array],
-        param: jax.Array,
-        row: jax.Array,
-    ) -> tuple[tuple[Statistics, jax.Array], jax.Array]:
-        old, grad = given[0], without_overflow(given[1])
-        c, p = Controls(*row.astype(param.dtype)), old.whitening
-        g = c.gradient_factor * grad.reshape(old.momentum.shape)
-        squares = jnp.mean(g * g, int(is_embedding), keepdims=True)
-        variance = old.variance + c.variance_alpha * (squares - old.variance)
-        a = g * jax.lax.rsqrt(variance + c.damping**2)
-        if p is not None:
-            a = whitening.apply(p, a)
-            p = whitening.update(p, a - c.centering * old.momentum, c.whitening_alpha, c.damping)
-        momentum = old.momentum + c.alpha * (a - old.momentum)
-        d = momentum + c.gradient_share * a
-        if p is not None:
-            d = orthogonalize_whitened(d, self.ns_steps, c.sharpness)
-            d += c.again * whitening.apply(p, d)
-        sums = sum_each_by_rows([a * a, momentum**2, d * d, g * d])
-        power, momentum_power, d_squared, slope = sums
-        factor = c.length * jax.lax.rsqrt(d_squared + TINY)
-        step = factor * d.reshape(param.shape) + c.decay * param + c.pull * old.lag
-        step = jnp.where((grad == 0) & (old.lag == 0), 0, step)  # it has never had a gradient
-        step = loops.stored(step)
-        new = Statistics(momentum, (1 - c.lag_alpha) * (old.lag - step), variance, p)
-        found = jnp.stack([momentum_power / (power + TINY), factor * slope])
-        return (new, step + c.asked_decay * param), found
-
-
-def _start_tensor(is_embedding: bool, param: jax.Array) -> tuple[Statistics, jax.Array]:
-    rows, columns = math.prod(param.shape[:-1]), param.shape[-1]
-    is_plain = is_embedding or is_vector(param.shape)
-    statistics = Statistics(
-        momentum=jnp.zeros_like(param).reshape(rows, columns),
-        lag=jnp.zeros_like(param),
-        variance=jnp.zeros((rows, 1) if is_embedding else (1, columns), param.dtype),
-        whitening=None if is_plain else whitening.start(rows, columns, param.dtype),
+def start(w: jax.Array, is_embedding: bool) -> Statistics:
+    """Returns a tensor's first state."""
+    rows, columns = math.prod(w.shape[:-1]), w.shape[-1]
+    is_whitened = not (is_embedding or is_vector(w.shape))
+    return Statistics(
+        momentum=jnp.zeros_like(w).reshape(rows, columns),
+        lag=jnp.zeros_like(w),
+        variance=jnp.zeros((rows, 1) if is_embedding else (1, columns), w.dtype),
+        whitening=whitening.start(rows, columns, w.dtype) if is_whitened else None,
     )
-    # Weights that a jitted function closes over would be summed while it compiles, very slowly.
-    param = jax.lax.optimization_barrier(param)
-    return statistics, sum_each_by_rows([param, param**2, param**4])
 
 
-def _sums(param: jax.Array, grad: jax.Array, statistics: Statistics) -> jax.Array:
-    grad = without_overflow(grad)  # here and in the step, since storing the result costs more
-    return sum_each_by_rows(Sums(param * param, grad * grad, grad * param, grad * statistics.lag))
+def direction(
+    grad: jax.Array, old: Statistics, h: Hyperparameters, is_embedding: bool, ns_steps: int
+) -> tuple[Direction, Statistics]:
+    """Returns the direction, and the statistics with their new v, P and M."""
+    m, lag, v, p = old
+    g = h.gradient_factor * grad.reshape(m.shape)
+    v = v + h.variance_alpha * (jnp.mean(g * g, 1 if is_embedding else 0, keepdims=True) - v)
+    a = g * jax.lax.rsqrt(v + h.damping**2)
+    if p is not None:
+        a = whitening.apply(p, a)
+        p = whitening.update(p, a - h.centering * m, h.whitening_alpha, h.damping)
+    m = m + h.momentum_alpha * (a - m)
+    d = m + h.nesterov * a
+    if p is not None:
+        d = orthogonalize_whitened(d, ns_steps, h.orthogonality)
+        d += h.post_whitening * whitening.apply(p, d)
+    return Direction(g, a, d), Statistics(m, lag, v, p)
+
+
+def scale(d_squared: jax.Array, h: Hyperparameters) -> jax.Array:
+    """Returns length / |D|, from the sum of the squares of D."""
+    return h.length * jax.lax.rsqrt(d_squared + TINY)
+
+
+def step(
+    w: jax.Array, grad: jax.Array, scaled_d: jax.Array, lag: jax.Array, h: Hyperparameters
+) -> jax.Array:
+    """Returns the step. It is zero for an entry that has never had a gradient."""
+    whole = scaled_d.reshape(w.shape) + h.decay * w + h.averaging * lag
+    return jnp.where((grad == 0) & (lag == 0), 0, whole)
+
+
+def finish(
+    w: jax.Array, step: jax.Array, statistics: Statistics, h: Hyperparameters
+) -> tuple[Statistics, jax.Array]:
+    """Returns the statistics with their new lag, and all that is subtracted from the weights."""
+    lag = (1 - h.lag_alpha) * (statistics.lag - step)
+    return statistics._replace(lag=lag), step + h.weight_decay * w

@@ -1,6 +1,7 @@
-"""What the network of `whitened` sees. Every array has an entry for each tensor.
+"""What the controller of `whitened` measures and remembers of a run.
 
-No signal depends on the scale of the loss.
+An array has an entry for each tensor, unless it describes the whole run. No signal depends on the
+scale of the loss. A power or a size is a mean square.
 """
 
 import math
@@ -11,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from metaopt._util.facts import Facts
-from metaopt.learned.buckets import Buckets
+from metaopt._rules.buckets import Buckets
+from metaopt._rules.facts import Facts
 
 TINY = 1e-18  # its inverse square fits a float32, so meta-gradients stay finite
 ROLES = "matrix", "vector", "embedding", "head"
@@ -21,17 +22,19 @@ _POWER_ALPHA, _SLOPE_ALPHA = 0.2, 0.1
 _VECTOR_FLOOR = 0.3
 _TYPICAL_HORIZON, _LONGEST_HORIZON = 250, 10_000
 _TYPICAL_EPOCHS, _SCARCE_EPOCHS, _MOST_EPOCHS = 3, 4, 100
-_LEAST_ZERO_SHARE = 0.4  # of the matrices. Half of LoRA's start at zero.
-_UNIFORM_KURTOSIS = 2.1  # 1.8, with a margin. A normal distribution has 3.
+_LEAST_ZERO_SHARE = 0.4  # Half of LoRA's matrices start at zero.
+_UNIFORM_KURTOSIS = 2.1  # A uniform distribution has 1.8, and a normal one has 3.
 
 
 class Tensors(NamedTuple):
-    """What is known before the run."""
+    """The shapes and roles of the model's tensors, which are known before the run."""
 
     inputs: np.ndarray
+    """The fan-in, which is 1 for a vector."""
     outputs: np.ndarray
+    """The fan-out, or a vector's length."""
     roles: np.ndarray
-    """One-hot, as (roles, tensors). A convolution counts as a matrix."""
+    """The role, one-hot, with a row for each of `ROLES`. A convolution counts as a matrix."""
 
     @staticmethod
     def of(buckets: Buckets) -> "Tensors":
@@ -49,17 +52,20 @@ class Tensors(NamedTuple):
 
     @property
     def floor(self) -> np.ndarray:
-        """A usual mean square of such a tensor's weights, for one that starts at zero."""
+        """A usual size for such a tensor. It is added to the true one, so that zeros can move."""
         matrix_floor = 1 / np.maximum(self.inputs, self.outputs)
         return np.where(self.is_vector, np.float32(_VECTOR_FLOOR**2), matrix_floor)
 
 
 class Time(NamedTuple):
+    """The place of a step in the run."""
+
     step: jax.Array
-    """From 1."""
+    """The step's number, from 1."""
     progress: jax.Array
-    """From 0 to just under 1, where it stays if the run goes on."""
+    """The share of the run that is over. It stays just under 1 if the run goes on past its end."""
     horizon: jax.Array
+    """The declared number of steps."""
 
     @staticmethod
     def of(iteration: jax.Array, horizon: jax.Array) -> "Time":
@@ -67,79 +73,119 @@ class Time(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Over a tensor's entries, before its step."""
+    """Inner products of the weights w, their gradient g and the lag, before a step."""
 
     weight_squared: jax.Array
+    """The product w.w."""
     gradient_squared: jax.Array
+    """The product g.g."""
     gradient_by_weight: jax.Array
+    """The product g.w, which is the loss's slope as the weights grow."""
     gradient_by_lag: jax.Array
+    """The product g.lag, which is the loss's slope along the recent steps."""
+
+
+class Feedback(NamedTuple):
+    """What a step shows of each tensor."""
+
+    momentum_share: jax.Array
+    """The momentum's power over that of the whitened gradient."""
+    predicted_decrease: jax.Array
+    """The first-order decrease in this batch's loss from the step along D, for the gradient G."""
 
 
 class Regimes(NamedTuple):
-    """How far the run is in each. They sum to 1."""
+    """The weights, summing to 1, with which the run belongs to each regime."""
 
     plentiful: jax.Array
+    """The weight of training from scratch for at most one epoch."""
     scarce: jax.Array
+    """The weight of training from scratch for four epochs or more."""
     unknown: jax.Array
-    """From scratch like the two above, but its epochs were not stated."""
+    """The weight of training from scratch when the epochs are not stated."""
     tuned: jax.Array
+    """The weight of fine-tuning a model's own weights."""
     adapted: jax.Array
-    """Fine-tuning of adapters, such as LoRA's, which start at zero and have far to go."""
+    """The weight of fine-tuning adapters, such as LoRA's, which start at zero."""
 
 
 class Memory(NamedTuple):
-    """What is carried from step to step."""
+    """What the controller carries from step to step. Checkpoints depend on the names and order."""
 
     epochs: jax.Array
-    """0 if unknown."""
+    """The stated epochs of the run, or 0 if they are unknown."""
     fine_tuning: jax.Array
-    """As stated, or else as the first weights look."""
+    """1 if the run is stated, or else guessed, to start from trained weights, and otherwise 0."""
     regimes: Regimes
+    """The run's regimes, which are all 0 before the first step."""
     first_size: jax.Array
+    """The mean square of the first weights."""
     size: jax.Array
-    """The weights' mean square."""
+    """The mean square of the present weights."""
     power: jax.Array
-    """The gradient's recent mean square."""
+    """A moving average of the gradient's mean square."""
     gradients: jax.Array
-    """How many were not zero."""
+    """The number of steps at which the gradient was not zero."""
     mean_log_power: jax.Array
-    """Over the whole run, in the weights' own units."""
+    """The run's mean of log(power size), which rescaling the weights would leave as it is."""
     slopes: jax.Array
-    """The recent means of g.w and g.lag, and of their squares, for a gradient of size 1."""
+    """Four rows: moving averages of G.w, of G.lag and of their squares, for a G of RMS 1."""
     promised: jax.Array
-    """The fall in loss that each step in the lag gave on its own batch, to first order."""
+    """The sum of the recent steps' `predicted_decrease`, weighted as those steps are in the lag."""
     coherence: jax.Array
-    """The log of the momentum's power, over what noise alone would give it."""
+    """The log of the momentum's power over what pure noise would give it."""
     log_gain: jax.Array
-    """A slow factor on the step, which the network moves."""
+    """The log of a factor on the rate, which the network moves slowly."""
 
     @staticmethod
-    def start(tensors: Tensors, moments: jax.Array, facts: Facts) -> "Memory":
-        """`moments` has the sums of the weights' first, second and fourth powers."""
-        mean, size, fourth = jnp.float32(moments) / tensors.entries
+    def start(tensors: Tensors, power_sums: jax.Array, facts: Facts) -> "Memory":
+        """Returns the first memory, from the sums of the weights' powers 1, 2 and 4."""
+        mean, size, fourth = jnp.float32(power_sums) / tensors.entries[None]
         epochs, fine_tuning = map(jnp.float32, facts)
         only_adapters = _are_adapters(1 - tensors.is_vector, size) & ~tensors.is_vector.any()
         guess = _looks_trained(tensors, mean, size, fourth) | only_adapters
-        told = jnp.nan_to_num(epochs), jnp.where(jnp.isnan(fine_tuning), guess, fine_tuning)
-        zeros, slopes = jnp.zeros_like(size), jnp.zeros((4, len(size)), jnp.float32)
-        none = Regimes(*jnp.zeros(len(Regimes._fields), jnp.float32))  # until the first gradient
-        return Memory(*told, none, size, size, zeros, zeros, zeros, slopes, zeros, zeros, zeros)
+        zeros = jnp.zeros_like(size)
+        return Memory(
+            epochs=jnp.nan_to_num(epochs),
+            fine_tuning=jnp.where(jnp.isnan(fine_tuning), guess, fine_tuning),
+            regimes=Regimes(*jnp.zeros(len(Regimes._fields), jnp.float32)),
+            first_size=size,
+            size=size,
+            power=zeros,
+            gradients=zeros,
+            mean_log_power=zeros,
+            slopes=jnp.zeros((4, len(size)), jnp.float32),
+            promised=zeros,
+            coherence=zeros,
+            log_gain=zeros,
+        )
 
-    def observe(self, tensors: Tensors, sums: Sums) -> "Memory":
+    def before_step(self, tensors: Tensors, sums: Sums) -> "Memory":
+        """Takes in the new weights and gradient."""
         has_gradient = jnp.float32(sums.gradient_squared > 0)
         gradients = self.gradients + has_gradient
-        share = has_gradient / jnp.maximum(gradients, 1)  # of this step, in a mean over the run
+        share = has_gradient / jnp.maximum(gradients, 1)  # this step's weight in the run's mean
         alpha = jnp.maximum(_POWER_ALPHA * has_gradient, share)
         power = self.power + alpha * (sums.gradient_squared / tensors.entries - self.power)
         slopes = jnp.stack([sums.gradient_by_weight, sums.gradient_by_lag])
-        slopes *= jax.lax.rsqrt(power + TINY)
+        slopes *= jax.lax.rsqrt(power + TINY)[None]
         new = self._replace(size=sums.weight_squared / tensors.entries, power=power)
-        log_power = new._log_power(tensors)
         return new._replace(
             regimes=self._regimes((1 - tensors.is_vector) * (gradients > 0)),
             gradients=gradients,
-            mean_log_power=(1 - share) * self.mean_log_power + share * log_power,
+            mean_log_power=(1 - share) * self.mean_log_power + share * new._log_power(tensors),
             slopes=self.slopes + _SLOPE_ALPHA * (jnp.vstack([slopes, slopes**2]) - self.slopes),
+        )
+
+    def after_step(
+        self, feedback: Feedback, momentum_alpha: jax.Array, lag_alpha: jax.Array
+    ) -> "Memory":
+        """Takes in what the step showed."""
+        # A moving average of pure noise has alpha / (2 - alpha) of the noise's power.
+        over_noise = feedback.momentum_share * (2 - momentum_alpha) / momentum_alpha
+        return self._replace(
+            coherence=jnp.log(over_noise + 0.1),
+            promised=(1 - lag_alpha) * (self.promised + jnp.abs(feedback.predicted_decrease)),
         )
 
     def _regimes(self, is_trained_matrix: jax.Array) -> Regimes:
@@ -158,18 +204,22 @@ class Memory(NamedTuple):
         return jnp.log(self.power * (self.size + tensors.floor) + TINY)
 
     def gradient_fall(self, tensors: Tensors) -> jax.Array:
-        """The log of the gradient's usual size in this run, over its present one."""
+        """Returns the log of the gradient's usual RMS in this run over its present one."""
         return jnp.where(self.gradients > 0, self.mean_log_power - self._log_power(tensors), 0) / 2
 
 
 def _are_adapters(is_counted: ArrayLike, first_size: jax.Array) -> jax.Array:
+    """Whether about half of the counted matrices started at zero, or more."""
     return jnp.sum(is_counted, where=first_size == 0) > _LEAST_ZERO_SHARE * jnp.sum(is_counted)
 
 
 def _looks_trained(
     tensors: Tensors, mean: jax.Array, size: jax.Array, fourth: jax.Array
 ) -> jax.Array:
-    """Fresh vectors are constant, but for PyTorch's and Equinox's, whose matrices are uniform."""
+    """Whether most vectors vary and most matrices are not uniformly distributed.
+
+    Fresh vectors are constant, except in PyTorch and Equinox, whose fresh matrices are uniform.
+    """
     vectors, matrices = tensors.is_vector * (tensors.entries > 1), 1 - tensors.is_vector
     varying = jnp.sum(vectors, where=mean**2 < 0.9999 * size)
     uniform = jnp.sum(matrices, where=fourth < _UNIFORM_KURTOSIS * size**2)
@@ -177,47 +227,66 @@ def _looks_trained(
 
 
 class Signals(NamedTuple):
-    """Each is of the order of 1. Those of the model are means over its trained tensors."""
+    """The network's inputs for a tensor. Each is scaled or squashed to be of the order of 1."""
 
     constant: ArrayLike
-    """Larger than the rest, so that sparse meta-training prefers it to a signal that is steady."""
+    """The number 2, so that a penalty on theta prefers it to any signal that hardly changes."""
     is_vector: ArrayLike
+    """Whether the tensor is a bias, a gain or a scalar."""
     is_embedding: ArrayLike
+    """Whether the tensor is a lookup table."""
     is_head: ArrayLike
+    """Whether the tensor is the output layer."""
     is_narrow_head: ArrayLike
-    """One with few outputs is often new in fine-tuning, unlike a language model's."""
+    """Whether it is a head with fewer outputs than inputs, which is often new in fine-tuning."""
     aspect: ArrayLike
+    """The log of a matrix's inputs over its outputs."""
     progress: ArrayLike
+    """The share of the run that is over, from -1 to 1."""
     early: ArrayLike
+    """A signal that fades over the first ten steps."""
     late: ArrayLike
+    """A signal that rises over the last quarter of the run."""
     horizon: ArrayLike
+    """The log of the declared number of steps, which counts up to 10,000."""
     epochs: ArrayLike
+    """The log of the epochs, which count up to 100. It is 0 if they are unknown."""
     growth: ArrayLike
+    """The log of the weights' size over their first size."""
     started_small: ArrayLike
+    """How small the first weights were: 1 for zeros, 0 for the usual size, -1 for huge ones."""
     gradient_fall: ArrayLike
+    """How far the gradient has fallen below its usual RMS in this run."""
     radial_slope: ArrayLike
-    """Below 0 while larger weights would lower the training loss, as when a model memorises."""
+    """The loss's slope as the weights grow. It is negative while a model memorises its data."""
     lag_slope: ArrayLike
-    """Above 0 when the recent steps have gone too far."""
-    delivered: ArrayLike
-    """The same slope against what those steps promised, and with the other sign."""
+    """The loss's slope along the recent steps. It is positive when they have gone too far."""
+    descent_ratio: ArrayLike
+    """The descent along the recent steps on new batches, over what their own batches predicted."""
     coherence: ArrayLike
+    """How well successive gradients agree. It is about 0 for pure noise."""
     model_gradient_fall: ArrayLike
+    """The model's mean of `gradient_fall`."""
     model_radial_slope: ArrayLike
+    """The model's mean of `radial_slope`."""
     model_lag_slope: ArrayLike
-    model_delivered: ArrayLike
+    """The model's mean of `lag_slope`."""
+    model_descent_ratio: ArrayLike
+    """The model's mean of `descent_ratio`."""
     model_coherence: ArrayLike
+    """The model's mean of `coherence`."""
 
 
 def measure(tensors: Tensors, memory: Memory, time: Time) -> Signals:
+    """Returns the signals. A model's mean weighs each trained tensor by the root of its entries."""
     size, first_size = memory.size + tensors.floor, memory.first_size + tensors.floor
     radial_slope, lag_slope = memory.slopes[:2] * jax.lax.rsqrt(memory.slopes[2:] + TINY)
-    delivered = -memory.slopes[1] / (memory.promised + TINY)
+    descent_ratio = -memory.slopes[1] / (memory.promised + TINY)
     own = {
         "gradient_fall": 2 * jnp.tanh(memory.gradient_fall(tensors) / 2),
         "radial_slope": 2 * radial_slope,
         "lag_slope": 2 * lag_slope,
-        "delivered": 2 * jnp.tanh(4 * delivered),
+        "descent_ratio": 2 * jnp.tanh(4 * descent_ratio),
         "coherence": memory.coherence / 2,
     }
     shares = jnp.where(memory.gradients > 0, np.sqrt(tensors.entries), 0)
