@@ -44,9 +44,6 @@ class OptState(NamedTuple):
     rule_state: optax.OptState
 
 
-settings = names.settings  # until its users have moved
-
-
 def as_optax(optimizer: "Optimizer", num_steps: Any, layout: Any) -> Any:  # likewise
     return optimizer.as_optax(num_steps, layout)
 

@@ -10,8 +10,8 @@ from helpers import assert_close, random_theta, random_tree, trajectory
 import metaopt
 from metaopt import learned
 from metaopt._cpu import entrywise, linalg, loops, route, sums
+from metaopt._rules import buckets
 from metaopt._util import blocks
-from metaopt.learned import buckets
 
 X, W = random_tree({"x": (6, 2, 5), "w": (5, 3)}).values()
 LARGE = 300 * X.size

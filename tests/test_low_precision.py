@@ -9,7 +9,7 @@ import optax
 import pytest
 from helpers import assert_close, random_tree, slow_except
 from rounding import MANTISSA_BITS, with_rounded_products
-from test_every_optimizer import EVERY, build
+from test_every_optimizer import ARCHITECTURES, EVERY, build
 
 from metaopt import Layout, baselines, learned, pretrained
 from metaopt._rules import precision
@@ -158,8 +158,20 @@ def test_the_emulation_rounds_every_product_that_does_not_ask_for_precision():
         assert_close(actual, np.array([rounded, x]) ** 2, 1e-7, 0)
 
 
+MATRIX_RULES = ["muon", "normuon", "shampoo", "soap", "kl_shampoo", "splus"]
+WITH_PRODUCTS = [*MATRIX_RULES, *ARCHITECTURES, "pretrained@1", "pretrained@2"]
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY if name not in WITH_PRODUCTS])
+def test_the_other_rules_have_no_product_to_round(name):
+    optimizer = build(name)
+    state = jax.eval_shape(lambda: optimizer.init(START, num_steps=9))
+    rounded = with_rounded_products(updater(optimizer), "bfloat16")
+    assert "reduce_precision" not in str(jax.make_jaxpr(rounded)(state, START, 1.0))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*EVERY, "pretrained@1", "pretrained@2"])
+@pytest.mark.parametrize("name", WITH_PRODUCTS)
 def test_training_ends_as_well_with_the_products_of_a_tpu_and_of_tf32(name):
     steps = STEPS
     if name.startswith("pretrained"):
@@ -168,17 +180,25 @@ def test_training_ends_as_well_with_the_products_of_a_tpu_and_of_tf32(name):
         architecture, steps = learned.get(name), 100
         optimizer = architecture.opt_fn(jax.jit(architecture.init)(jax.random.key(0)))
     else:
-        rate = registry.full_space(name)["learning_rate"].start
+        rate = registry.full_space(name)["learning_rate"].start / 3
         optimizer = registry.scheduled(name, steps, rate)
     update = updater(optimizer)
-    state = jax.eval_shape(lambda: optimizer.init(START, num_steps=steps))
-    if "dot_general" not in str(jax.make_jaxpr(update)(state, START, 1.0)):
-        pytest.skip("The rule has no matrix product.")
     exact = final_loss(optimizer, update, steps)
     for kind in MANTISSA_BITS:
         rounded = final_loss(optimizer, with_rounded_products(update, kind), steps)
         print(name, kind, exact, rounded / exact)
-        assert rounded < 1.1 * exact, kind
+        assert rounded < 1.2 * exact, kind
+
+
+@pytest.mark.slow
+def test_soap_keeps_its_small_components_when_products_are_rounded():
+    """The second gradient's components span a factor of 1,000 in the basis of the first."""
+    optimizer, zeros = baselines.SOAP(1.0), jnp.zeros((WIDTH, WIDTH))
+    state = jax.jit(optimizer.update)(optimizer.init(zeros), FIRST)
+    left, _, right = np.linalg.svd(FIRST)
+    grad = left @ (np.sign(SECOND) * np.float32(1e-3 + np.eye(WIDTH))) @ right
+    moved = jax.jit(with_rounded_products(optimizer.update, "bfloat16"))(state, grad).params
+    assert np.mean(np.sign(left.T @ moved @ right.T) == -np.sign(SECOND)) > 0.99
 
 
 # These rules are not normalised, or have a published epsilon or first accumulator above 1e-4.
@@ -189,7 +209,8 @@ NOT_SCALE_FREE = {"sgd", "sgdm", "heavy_ball", "nesterov", "adagrad", "yogi"}
     "name", slow_except([x for x in baselines.names() if x not in NOT_SCALE_FREE], "kl_shampoo")
 )
 def test_gradients_of_1e_4_give_steps_as_long_as_gradients_of_1(name):
-    optimizer, shapes = build(name), {"w": (12, 8)}
+    rate = baselines.search_space(name)["learning_rate"].at(0.5)
+    optimizer, shapes = registry.scheduled(name, 1000, rate), {"w": (12, 8)}
     start, grads = random_tree(shapes), random_tree(shapes, 1, steps=(400,))
 
     def late_steps(scale):

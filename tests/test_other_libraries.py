@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import PLAIN, ROOT
 
 import metaopt
 from metaopt import MetaoptError, baselines, tasks
@@ -121,6 +121,6 @@ def test_meta_training_on_a_module_resumes(tmp_path):
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     recipe = {"optimizer": "learnable_sgd", "tasks": f"{ROOT}/tasks/nnx_batch_norm.py"}
     recipe |= {"pairs": 1, "window": 2, "devices": 1, "progress": False, "out": tmp_path}
-    recipe |= {"auto_defaults": False, "evaluate_every": 0}
+    recipe |= PLAIN
     first, second = (metaopt.train(outer_steps=steps, **recipe).theta for steps in (1, 2))
     assert np.isfinite(second["learning_rate"]) and second != first

@@ -96,6 +96,19 @@ def test_splitting_changes_no_step(axis_type):
         np.testing.assert_allclose(split.params[key], whole[key], atol=1e-5)
 
 
+@pytest.mark.parametrize("axis_type", MESHES)
+def test_the_masters_of_bfloat16_weights_are_split_and_carry_small_steps(axis_type):
+    ones = on_mesh(jax.tree.map(lambda x: np.ones_like(x, jax.numpy.bfloat16), PARAMS), axis_type)
+    optimizer = baselines.get("sgd", learning_rate=2**-11, ema=0.5)
+    state, update = optimizer.init(ones, layout=LAYOUT), jax.jit(optimizer.update)
+    for _ in range(16):
+        (carried,) = state.rule_state.values()
+        assert same_places([carried.master, state.params], [ones] * 2)
+        state = update(state, ones)
+    for weights in state.params, optimizer.get_eval_params(state):
+        assert all((np.float32(x) == 1 - 2**-7).all() for x in weights.values())
+
+
 def test_a_split_step_can_be_mapped_and_differentiated():
     params, grad = on_mesh(PARAMS, AxisType.Auto), on_mesh(GRAD, AxisType.Auto)
 

@@ -7,7 +7,7 @@ _ALIGNMENT = 64
 
 
 def aligned(leaf: ArrayLike) -> np.ndarray:
-    """A copy that all CPU devices read in place. NumPy gives a large one huge pages."""
+    """Returns a copy that all CPU devices read in place. NumPy gives a large one huge pages."""
     leaf = np.asarray(leaf)
     memory = np.empty(leaf.nbytes + _ALIGNMENT, np.uint8)
     copy = np.ndarray(leaf.shape, leaf.dtype, memory, -memory.ctypes.data % _ALIGNMENT)

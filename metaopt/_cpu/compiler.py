@@ -10,7 +10,7 @@ import jax
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
+    with contextlib.suppress(OSError, ValueError):  # A container may have a lower quota.
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         count = min(count or 1, -(-quota // period))
     return count or 1
@@ -19,9 +19,10 @@ def cores() -> int:
 def compiler_options(
     hurry: bool = False, few_loops: bool = False, busy_devices: int = 1
 ) -> dict[str, Any]:
-    """For a program of many small kernels. `hurry` gives up some speed to compile sooner.
+    """Returns the options for a program of many small kernels.
 
-    `few_loops` says that little of the program's time goes to elementwise loops.
+    `hurry` gives up some speed to compile sooner. `few_loops` says that little of the program's
+    time goes to elementwise loops.
     """
     if jax.config.values["jax_disable_most_optimizations"]:
         return {}

@@ -40,7 +40,7 @@ _CPU_SUM_BLOCK = 1 << 15
 
 
 def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps: float) -> Result:
-    """`head(outputs, entries)`, and the mean of the last hidden layer. See `EntrywiseMLP`."""
+    """Returns `head(outputs, entries)` and the last hidden layer's mean, for `EntrywiseMLP`."""
 
     def plain() -> Result:
         paths = math.prod(len(bias) for _, bias in layers[:-1])
@@ -66,7 +66,7 @@ def apply_mlp(layers: Layers, entries: Tree, features: Features, head: Head, eps
 
 
 def mean_squares(entries: Tree, features: Features) -> jax.Array:
-    """Of each channel."""
+    """Returns the mean square of each channel."""
 
     def one_by_one(block: Tree) -> jax.Array:
         return _means([x * x for x in _apart(features(block))])
@@ -109,7 +109,7 @@ def _divide_inputs(layers: Layers, mean_squares: jax.Array) -> Layers:
 
 
 def _by_shape(channels: Channels) -> list[list[int]]:
-    """The channels' indices, grouped by shape, the smallest first."""
+    """Groups the channels' indices by shape, with the smallest shape first."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, channel in enumerate(channels):
         groups.setdefault(channel.shape, []).append(index)
@@ -118,7 +118,7 @@ def _by_shape(channels: Channels) -> list[list[int]]:
 
 @jax.custom_jvp
 def _by_sums(layers: Layers, channels: Channels) -> tuple[Channels, Channels]:
-    """The last two layers, from single channels. Small ones are summed before they broadcast."""
+    """Returns the last two layers, by sums. Small channels are summed before they broadcast."""
     terms = [(index, channels[index]) for group in _by_shape(channels) for index in group]
     for w, b in layers:
         hidden = [x for _, x in terms]
@@ -158,7 +158,7 @@ def _by_products(layers: Layers, channels: Channels) -> tuple[Channels, jax.Arra
 
 
 def _last_two_layers(layers: Layers, channels: Channels) -> tuple[Channels, jax.Array]:
-    """By matrix products. The hidden one has a row for each unit."""
+    """Returns the last two layers, by matrix products. The hidden one has a row for each unit."""
     shape = jnp.broadcast_shapes(*(x.shape[1:] for x in channels))
     x = jnp.concatenate([jnp.broadcast_to(x, (len(x), *shape)) for x in channels])
     x = x.reshape(len(x), -1)
@@ -193,7 +193,7 @@ def _in_blocks(
 
 
 def _mean_squares_of_each_shape(channels: Channels) -> jax.Array:
-    """In one loop for each shape: slower for each entry, but with far fewer operations."""
+    """Takes one loop for each shape, which is slower per entry but needs far fewer operations."""
     groups = _by_shape(channels)
     means = [
         sum_each([channels[i] ** 2 for i in group]) / channels[group[0]].size for group in groups
@@ -204,7 +204,7 @@ def _mean_squares_of_each_shape(channels: Channels) -> jax.Array:
 def _by_products_of_each_shape(
     layers: Layers, channels: Channels, rms_eps: float | None = None
 ) -> tuple[Channels, jax.Array]:
-    """As `_by_products`. With `rms_eps`, each channel is first divided by its RMS."""
+    """Equals `_by_products`. With `rms_eps`, each channel is first divided by its RMS."""
     shape, bias = jnp.broadcast_shapes(*(x.shape[1:] for x in channels)), layers[0][1]
     if math.prod(shape) <= _SMALL:
         channels = [jnp.broadcast_to(x, (len(x), *shape)) for x in channels]
@@ -227,7 +227,7 @@ def _by_products_of_each_shape(
 
 
 def _first_products(layers: Layers, channels: Channels, rms_eps: float | None) -> list[jax.Array]:
-    """One for each shape of channel, so that a row's or a column's is multiplied only once."""
+    """Takes a product for each shape of channel, so a row's channel is multiplied only once."""
     weights = layers[0][0]
     rows = np.split(np.arange(len(weights)), np.cumsum([len(x) for x in channels])[:-1])
     groups, terms = _by_shape([x[0] for x in channels]), []
@@ -243,5 +243,5 @@ def _first_products(layers: Layers, channels: Channels, rms_eps: float | None) -
 
 
 def _product(w: jax.Array, x: jax.Array) -> jax.Array:
-    """w' x. XLA would fold the transpose into the product, which rules out its fastest kernels."""
+    """Returns w' x. XLA would fold in the transpose, which rules out its fastest kernels."""
     return jax.lax.optimization_barrier(w.T) @ x

@@ -13,19 +13,19 @@ TINY_PRODUCT = 4096
 
 
 def decompose(decomposition: Callable[[jax.Array], Any], matrix: jax.Array) -> Any:
-    """A LAPACK-backed function of one matrix, which meta-gradients treat as a constant.
+    """Applies a LAPACK-backed function to one matrix. Meta-gradients treat it as a constant.
 
     Equal eigenvalues have no derivative. And on a CPU, JAX spreads a batch of decompositions over
     the thread pool that is running them, which deadlocks when every core has a device.
     """
     matrix = jax.lax.stop_gradient(matrix)
     one_at_a_time = jax.custom_batching.sequential_vmap(lambda one: decomposition(one))
-    # Not `route.choose`: a CPU that is asked for the accelerator's route must not deadlock either.
+    # `route.choose` would not do: a CPU on the accelerator's route must not deadlock either.
     return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=decomposition)
 
 
 def diagonal(matrix: jax.Array) -> jax.Array:
-    """Of a square matrix. On a CPU a strided slice fuses into its reader, and a gather does not."""
+    """Returns a square matrix's diagonal. A CPU fuses a strided slice, but not a gather."""
     return route.choose(
         plain=lambda: jnp.diagonal(matrix),
         shortcut=lambda: jax.lax.slice(matrix.ravel(), [0], [matrix.size], [len(matrix) + 1]),
@@ -33,7 +33,7 @@ def diagonal(matrix: jax.Array) -> jax.Array:
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b`, for two matrices that may be small or transposed."""
+    """Returns `a @ b`, for two matrices that may be small or transposed."""
 
     def shortcut() -> jax.Array:
         if a.size * b.shape[1] <= TINY_PRODUCT:
@@ -45,7 +45,7 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def product(x: jax.Array, w: jax.Array) -> jax.Array:
-    """`x @ w`, for a layer's inputs and its weights."""
+    """Returns `x @ w`, for a layer's inputs and its weights."""
     return route.choose(
         plain=lambda: x @ w,
         shortcut=lambda: _product(x.reshape(-1, len(w)), w).reshape(*x.shape[:-1], -1),

@@ -18,7 +18,7 @@ _MOST_FUSED_ROWS = 8
 
 
 def map_instances(function: Callable[..., Any], *batched: Tree) -> Any:
-    """`vmap`, except on a CPU, where one instance at a time stays in the core's cache."""
+    """Applies `vmap`. A CPU takes one instance at a time, which stays in the core's cache."""
     return route.choose(
         plain=lambda: jax.vmap(function)(*batched),
         shortcut=lambda: jax.lax.map(lambda arguments: function(*arguments), batched),
@@ -26,7 +26,7 @@ def map_instances(function: Callable[..., Any], *batched: Tree) -> Any:
 
 
 def unfused(function: Callable[[], T]) -> T:
-    """`function()`, stored whole. On a CPU, XLA fuses across a barrier, but not across a branch."""
+    """Stores `function()` whole. On a CPU, XLA fuses across a barrier, but not across a branch."""
 
     def behind_a_branch() -> T:
         like, always = jax.eval_shape(function), jax.lax.optimization_barrier(True)
@@ -36,7 +36,7 @@ def unfused(function: Callable[[], T]) -> T:
 
 
 def stored(array: jax.Array) -> jax.Array:
-    """For an array whose readers overwrite its inputs, which a CPU would otherwise copy first."""
+    """Stores an array whose readers overwrite its inputs, which a CPU would otherwise copy."""
     return array if array.size < _FILLS_CACHE else unfused(lambda: array)
 
 
@@ -46,7 +46,7 @@ def once(array: jax.Array) -> jax.Array:
 
 
 def map_tensors(function: Callable[..., Any], entries: int, *batched: Tree) -> Any:
-    """`vmap` over tensors of that many entries. Small ones share a CPU's cache anyway."""
+    """Applies `vmap` over tensors of that many entries. Small ones share a CPU's cache anyway."""
     if entries < _FILLS_CACHE:
         return jax.vmap(function)(*batched)
     return map_instances(function, *batched)
@@ -55,7 +55,7 @@ def map_tensors(function: Callable[..., Any], entries: int, *batched: Tree) -> A
 def update_tensors(
     function: Callable[..., tuple[Tree, Tree]], entries: int, state: Tree, *batched: Tree
 ) -> tuple[Tree, Tree]:
-    """`map_tensors`, where `function(state, ...)` gives a new state and a result.
+    """Equals `map_tensors`, where `function(state, ...)` gives a new state and a result.
 
     A CPU overwrites the state in place. Its `lax.map` would fill new arrays, and copy them back.
     """
@@ -76,7 +76,7 @@ def update_tensors(
 
 
 def stack(rows: Sequence[jax.Array]) -> jax.Array:
-    """`jnp.stack`. On a CPU, XLA compiles a kernel for each row, unless there are only a few."""
+    """Equals `jnp.stack`. On a CPU, XLA compiles a kernel for each row, unless they are few."""
 
     def in_groups() -> jax.Array:
         starts = range(0, len(rows), _MOST_FUSED_ROWS)
@@ -88,7 +88,7 @@ def stack(rows: Sequence[jax.Array]) -> jax.Array:
 
 
 def split(array: jax.Array, lengths: Sequence[int]) -> list[jax.Array]:
-    """Parts of the first axis. On a CPU, XLA compiles a kernel for each constant index."""
+    """Splits the first axis. On a CPU, XLA compiles a kernel for each constant index."""
 
     def plain() -> list[jax.Array]:
         return list(jax.lax.split(jax.lax.optimization_barrier(array), lengths))
@@ -96,7 +96,7 @@ def split(array: jax.Array, lengths: Sequence[int]) -> list[jax.Array]:
     def by_computed_indices() -> list[jax.Array]:
         if len(lengths) <= _FEW_PARTS:
             return list(jax.lax.split(array, lengths))
-        # Or each part would get a copy of the code that makes it, and constant indices.
+        # Otherwise each part would get a copy of the code that makes it, and constant indices.
         stored, end = unfused(lambda: (array, np.uint32(len(array))))
         start, parts = jax.lax.rem(end + end, end), []
         for length in lengths:

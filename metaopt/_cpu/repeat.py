@@ -15,7 +15,7 @@ from metaopt._util.trees import Tree
 
 T = TypeVar("T")
 Count = int | jax.Array
-"""It may be traced only on the CPU's route."""
+"""A number of turns. It may be traced only on the CPU's route."""
 
 _INPUTS_AT_ONCE = 10
 
@@ -28,8 +28,9 @@ class Static(tuple[int, ...]):
 def up_to(
     count: int | None, step: Callable[[Count, T], T], state: T, goes_on: Callable[[T], jax.Array]
 ) -> T:
-    """`count` turns of `step(index, state)`. Those after `goes_on` turns false must not matter.
+    """Runs `count` turns of `step(index, state)`.
 
+    The turns after `goes_on` becomes false must not matter, since a CPU skips them.
     Without a `count`, `goes_on` alone ends the loop, on any device.
     """
 
@@ -50,7 +51,7 @@ def up_to(
 def with_inputs(
     count: Count, step: Callable[[Tree, T], T], state: T, input_at: Callable[[jax.Array], Tree]
 ) -> T:
-    """`count` turns of `step(input_at(index), state)`, for an input that is one array."""
+    """Runs `count` turns of `step(input_at(index), state)`, for an input that is one array."""
 
     def stretch(number: jax.Array, state: T) -> T:
         first = number * _INPUTS_AT_ONCE

@@ -15,18 +15,18 @@ from metaopt._util.errors import lookup
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# None where the device is not known before lowering. It is part of the key of every jit cache.
+# This is None where the device is not known before lowering. It is part of every jit cache's key.
 _takes_shortcuts: Any = jax.make_user_context(None)
 
 
 def is_cpu(platform: str) -> bool:
-    """Whether programs for this platform take the CPU's route."""
+    """Tells whether programs for this platform take the CPU's route."""
     asked = os.environ.get("METAOPT_ROUTE") or "auto"
     return lookup("METAOPT_ROUTE", asked, {"auto": platform == "cpu", "accelerator": False})
 
 
 def compiled_for(platform: str, function: Callable[P, T]) -> Callable[P, T]:
-    """`function`, told its platform, so that only that platform's route is traced."""
+    """Tells `function` its platform, so that only that platform's route is traced."""
 
     @functools.wraps(function)
     def routed(*arguments: P.args, **options: P.kwargs) -> T:
@@ -37,7 +37,7 @@ def compiled_for(platform: str, function: Callable[P, T]) -> Callable[P, T]:
 
 
 def choose(plain: Callable[[], T], shortcut: Callable[[], T]) -> T:
-    """`shortcut()` on a CPU, else `plain()`. Both give the same tree of arrays, to rounding."""
+    """Runs `shortcut()` on a CPU, and `plain()` elsewhere. They agree up to rounding."""
     if (known := _takes_shortcuts.value) is not None:
         return shortcut() if known else plain()
     if not is_cpu("cpu"):

@@ -13,7 +13,7 @@ from metaopt._util.trees import Tree
 
 
 def unless(flag: jax.Array, change: Callable[[Tree], Tree], value: Tree) -> Tree:
-    """`change(value) if flag else value`."""
+    """Returns `change(value) if flag else value`."""
     return route.choose(
         plain=lambda: trees.select(flag, change(value), value),
         shortcut=lambda: jax.lax.cond(flag, change, lambda same: same, value),

@@ -14,12 +14,12 @@ _FILLS_CACHE = 1 << 13
 
 
 def sum_each(arrays: Sequence[jax.Array]) -> jax.Array:
-    """The sum of each array. On a CPU, XLA would give each a loop of its own."""
+    """Returns the sum of each array. On a CPU, XLA would give each a loop of its own."""
     return route.choose(plain=lambda: _apart(arrays), shortcut=lambda: _in_one_pass(list(arrays)))
 
 
 def sum_each_by_rows(arrays: Sequence[jax.Array]) -> jax.Array:
-    """`sum_each`, rounded otherwise. It reads a large matrix in order, up to 10 times as fast."""
+    """Equals `sum_each` up to rounding. It reads a large matrix in order, which is faster."""
     if arrays[0].size < _FILLS_CACHE or arrays[0].ndim < 2:
         return sum_each(arrays)
     return route.choose(plain=lambda: _apart(arrays), shortcut=lambda: _by_rows(list(arrays)))

@@ -31,10 +31,11 @@ class Leaf(NamedTuple):
     """A leaf of the model, which holds one or more tensors of one `shape`."""
 
     view: View
+    """The layout's reading of the leaf."""
     is_canonical: bool
     """Whether the rule sees it as the layout reads it, or else as it is stored."""
     kind: Hashable
-    """Leaves of different kinds never share a bucket."""
+    """A label. Leaves of different kinds never share a bucket."""
 
     @property
     def shape(self) -> Shape:
@@ -45,22 +46,25 @@ class Leaf(NamedTuple):
         return self.view.stack if self.is_canonical else 1
 
     def to_tensors(self, stored: jax.Array) -> jax.Array:
-        """As (tensors, *shape)."""
+        """Rearranges the stored leaf as (tensors, *shape)."""
         return self.view.to_canonical(stored) if self.is_canonical else stored[None]
 
     def from_tensors(self, tensors: jax.Array) -> jax.Array:
-        """The inverse of `to_tensors`, which also drops any padding."""
+        """Inverts `to_tensors`, and drops any padding."""
         if tensors.shape[1:] != self.shape:
             tensors = tensors[:, : math.prod(self.shape)].reshape(self.tensors, *self.shape)
         return self.view.from_canonical(tensors) if self.is_canonical else tensors[0]
 
 
 class _Bucket(NamedTuple):
+    """Tensors that are stepped together."""
+
     shape: Shape
+    """The shape of each tensor."""
     places: list[int]
-    """Of its leaves in the tree."""
+    """The places of its leaves in the tree."""
     size: int
-    """Its tensors. Unless there is just one, its arrays have a leading axis of this length."""
+    """The number of tensors. Above 1, the bucket's arrays have a leading axis of this length."""
 
 
 class Buckets:
@@ -72,7 +76,7 @@ class Buckets:
     def __init__(self, params: Tree, leaves: Sequence[Leaf], pool_vectors: bool = False) -> None:
         self._structure, self._leaves = jax.tree.structure(params), leaves
         self.count = sum(leaf.tensors for leaf in leaves)
-        """Of tensors."""
+        """The number of tensors."""
         pooled = _pooled_lengths(leaves, trees.size(params)) if pool_vectors else {}
         by_key = collections.defaultdict(list)
         for place, leaf in enumerate(leaves):
@@ -85,7 +89,7 @@ class Buckets:
                 self._buckets.append(_Bucket(shape, part, sum(leaves[i].tensors for i in part)))
 
     def collect(self, tree: Tree) -> Bucketed:
-        """The arrays of a tree like the model, by bucket."""
+        """Sorts the arrays of a tree like the model into the buckets."""
         stored = jax.tree.leaves(tree)
 
         def join(bucket: _Bucket) -> jax.Array:
@@ -97,7 +101,7 @@ class Buckets:
         return [join(bucket) for bucket in self._buckets]
 
     def distribute(self, arrays: Bucketed) -> Tree:
-        """The inverse of `collect`."""
+        """Inverts `collect`."""
         stored = {}
         for bucket, array in zip(self._buckets, arrays, strict=True):
             counts = [self._leaves[place].tensors for place in bucket.places]
@@ -133,24 +137,24 @@ class Buckets:
         return results
 
     def describe(self, fact: Callable[[View], Any]) -> np.ndarray:
-        """`fact(view)`, as one row for each tensor."""
+        """Returns `fact(view)`, with one row for each tensor."""
         leaves = [self._leaves[place] for bucket in self._buckets for place in bucket.places]
         rows = np.array([fact(leaf.view) for leaf in leaves], np.float32)
         return np.repeat(rows, [leaf.tensors for leaf in leaves], axis=0)
 
     def join_rows(self, arrays: Bucketed) -> jax.Array:
-        """One row for each tensor, from results of `map` that have one shape."""
+        """Joins results of `map` that have one shape into an array with a row for each tensor."""
         pairs = zip(self._buckets, arrays, strict=True)
         return jnp.concatenate([rows if bucket.size > 1 else rows[None] for bucket, rows in pairs])
 
     def split_rows(self, rows: jax.Array | np.ndarray) -> Bucketed:
-        """The inverse of `join_rows`."""
+        """Inverts `join_rows`."""
         parts = loops.split(jnp.asarray(rows), [bucket.size for bucket in self._buckets])
         return [part if len(part) > 1 else part[0] for part in parts]
 
 
 def _join_padded(parts: Sequence[jax.Array], length: int) -> jax.Array:
-    """Vectors as rows of one length. Those of each length are padded together, in one kernel."""
+    """Pads vectors into rows of one length. Those of each length take one kernel together."""
     by_length = collections.defaultdict(list)
     for place, part in enumerate(parts):
         by_length[part.size // len(part)].append(place)
@@ -165,7 +169,7 @@ def _join_padded(parts: Sequence[jax.Array], length: int) -> jax.Array:
 
 
 def _pooled_lengths(leaves: Sequence[Leaf], parameters: int) -> dict[int, int]:
-    """By place, the length that each vector is padded to.
+    """Returns the length that each vector is padded to, by its place.
 
     That is the longest one's, unless the padding would outweigh the model. Then only vectors within
     a factor of two share a length.

@@ -31,22 +31,23 @@ def iterate(matrix: jax.Array, steps: int) -> jax.Array:
 
 
 def orthogonalize_whitened(
-    matrix: jax.Array, steps: int, sharpness: jax.Array | None = None
+    matrix: jax.Array, steps: int, input_scale: jax.Array | None = None
 ) -> jax.Array:
     """Needs fewer steps, for singular values above about a twentieth of the largest.
 
     It divides by the Schatten 8-norm, which the first step gives for free. Unlike the Frobenius
-    norm, that stays close to the largest singular value at any width. A `sharpness` below 1
+    norm, that stays close to the largest singular value at any width. An `input_scale` below 1
     multiplies the result of that division. Towards 0, the singular values keep their ratios.
     """
     if len(matrix) > matrix.shape[1]:
-        return orthogonalize_whitened(matrix.T, steps, sharpness).T
+        return orthogonalize_whitened(matrix.T, steps, input_scale).T
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     for step, (linear, cubic, quintic) in enumerate((*_MINIMAX, *[_POLISH] * steps)[:steps]):
         gram = matrix @ matrix.T
         gram, square, scale = (gram, gram @ gram, 1.0) if step else _normalized_powers(gram)
-        if sharpness is not None and not step:
-            gram, square, scale = sharpness**2 * gram, sharpness**4 * square, sharpness * scale
+        if input_scale is not None and not step:
+            gram, square = input_scale**2 * gram, input_scale**4 * square
+            scale = input_scale * scale
         matrix = (scale * (linear * identity + cubic * gram + quintic * square)) @ matrix
     return matrix
 

@@ -51,8 +51,6 @@ def transformation(
     def rule_for(tree: Tree, facts: Facts | None) -> optax.GradientTransformationExtraArgs:
         bound = bind(declared, paths.shapes(tree) if model is None else model)
         told = replaced(optimizer, layout=bound, facts=facts)
-        if type(optimizer).__name__ == "_Learned" and declared is None:  # until it has moved
-            told.layout = None
         token = _WRAPPER.set(told)
         try:
             return optax.with_extra_args_support(told.rule(num_steps))
@@ -62,10 +60,7 @@ def transformation(
     def first_state(params: Tree) -> optax.OptState:
         default = optimizer._default_facts
         stated = default(num_steps) if facts is None and default is not None else facts
-        from metaopt._util.facts import stating  # until its users have moved
-
-        with stating(lambda: stated or Facts()):
-            state = trees.unshared(rule_for(params, stated).init(params), params)
+        state = trees.unshared(rule_for(params, stated).init(params), params)
         return trees.cast_like(state, state)
 
     def init(params: Tree) -> optax.OptState:
@@ -86,7 +81,7 @@ def transformation(
         old, structure = jax.tree.flatten(state)
         return steps, structure.unflatten(trees.cast_like(jax.tree.leaves(new_state), old))
 
-    def update(grads: Tree, state: optax.OptState, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
+    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         _check_extra_arguments(optimizer, extra)
         if model is not None:
             return step(grads, state, params, **extra)

@@ -12,7 +12,7 @@ _FOREVER = 2**62
 
 
 class Feeder:
-    """Its steps are the caller's: each stands for `inner_steps` steps of training."""
+    """Gives the data for each of the caller's steps, which is `inner_steps` steps of training."""
 
     def __init__(self, family: "TaskFamily", mesh: Mesh, inner_steps: int = 1) -> None:
         self._family, self._mesh = family, mesh
@@ -28,9 +28,9 @@ class Feeder:
         return self._data
 
     def inner_steps_read(self, steps: int) -> int:
-        """The end, in the task's own steps, of the chunks that the first `steps` steps used."""
+        """Returns the task's step at which the chunks that the first `steps` steps used end."""
         return -(-steps // self._period) * (self._family.steps_per_chunk or 0)
 
     def next_change(self, step: int) -> int:
-        """The first later step that has other data."""
+        """Returns the first later step that has other data."""
         return step - step % self._period + self._period

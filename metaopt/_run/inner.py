@@ -17,21 +17,21 @@ if TYPE_CHECKING:
 def start(
     task: "Task", optimizer: Optimizer, weights: tuple[Tree, Tree], horizon: Scalar | None
 ) -> OptState:
-    """The optimizer's first state, for the weights that `task.init` gave."""
+    """Returns the optimizer's first state, for the weights that `task.init` gave."""
     params, model_state = weights
     facts = Facts() if horizon is None else task.facts(horizon)
     return optimizer.init(params, model_state, num_steps=horizon, layout=task.layout, facts=facts)
 
 
 def step_keys(key: jax.Array) -> jax.Array:
-    """For the batch, the loss and the update."""
+    """Splits a step's key into one each for the batch, the loss and the update."""
     return jax.random.split(key, 3)
 
 
 def train_step(
     task: "Task", optimizer: Optimizer, state: OptState, data: Tree, keys: jax.Array
 ) -> tuple[OptState, jax.Array]:
-    """One update on one batch, with `step_keys`. Returns the loss from before the update."""
+    """Takes one step on one batch. It returns the new state, and the loss before the step."""
     batch_key, loss_key, update_key = keys
     batch = task.batch(data, batch_key, "train")
     model_state = optimizer.get_state(state)
@@ -54,6 +54,6 @@ def train_step(
 def evaluate(
     task: "Task", params: Tree, model_state: Tree, batch: Tree, key: jax.Array
 ) -> dict[str, jax.Array]:
-    """The loss and every metric on one batch, without dropout."""
+    """Returns the loss and every metric on one batch, without dropout."""
     loss, (_, metrics) = task.loss(params, model_state, batch, key, training=False)
     return {name.lower(): jnp.float32(value) for name, value in {**metrics, "loss": loss}.items()}

@@ -13,18 +13,18 @@ GIB = 2**30
 
 
 def per_device(mesh: Mesh) -> int:
-    """In bytes. CPU devices share the host's memory."""
+    """Returns the memory of one device in bytes. CPU devices share the host's memory."""
     limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
     if limit is None:
         total = psutil.virtual_memory().total
-        with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
+        with contextlib.suppress(OSError, ValueError):  # A container may have a lower limit.
             total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
         limit = total // len(mesh.local_devices)
     return int(limit)
 
 
 def scratch(program: jax.stages.Compiled) -> int:
-    """The bytes that a program uses on each device, besides its arguments and results."""
+    """Returns the bytes that a program uses on each device, besides its arguments and results."""
     return getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
 
 

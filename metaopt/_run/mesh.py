@@ -35,9 +35,9 @@ class Mesh:
     """Devices in a row, over which independent instances are split.
 
     Args:
-        count: How many of JAX's devices to use. Default: all.
-        devices: Takes the place of JAX's devices. For tracing and compiling, they may be those of
-            `jax.experimental.topologies`; see `outer_train.program` and `benchmark.sweep`.
+        count: The number of JAX's devices to use. By default all are used.
+        devices: The devices to use instead of JAX's. For tracing and compiling, they may be those
+            of `jax.experimental.topologies`.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Mesh:
         self.sharded = NamedSharding(self._mesh, PartitionSpec(_AXIS))
 
     def jit(self, function: Callable[..., Tree], **options: Any) -> jax.stages.Wrapped:
-        """`jax.jit`, on the route of these devices."""
+        """Applies `jax.jit`, with the CPU's shortcuts only if these devices take them."""
         routed = route.compiled_for(self.platform, function)
         routed.__name__ = getattr(function, "func", function).__name__  # a partial has no name
         return jax.jit(routed, **options)
@@ -66,7 +66,7 @@ class Mesh:
         return compiler.compiler_options(**hints) if self.on_cpu else {}
 
     def padded(self, instances: int) -> int:
-        """The least count from `instances` up that the devices share evenly."""
+        """Returns the least count from `instances` up that the devices share evenly."""
         return -(-instances // self.size) * self.size
 
     def per_device(self, function: Callable[[Tree, Tree], Tree]) -> Callable[[Tree, Tree], Tree]:
@@ -92,11 +92,11 @@ class Mesh:
         )(rows)
 
     def global_indices(self, local_count: int) -> jax.Array:
-        """Inside `per_device`: the place of each of this device's instances among all."""
+        """Returns the place of each of this device's instances among all, inside `per_device`."""
         return jax.lax.axis_index(_AXIS) * local_count + jnp.arange(local_count)
 
     def shapes(self, tree: Tree, sharding: NamedSharding) -> Tree:
-        """What stands for `tree` on the devices, to trace a program with."""
+        """Returns what stands for `tree` on the devices, to trace a program with."""
 
         def shape(leaf: Tree) -> jax.ShapeDtypeStruct:
             like = jax.typeof(leaf)
@@ -112,23 +112,23 @@ class Mesh:
         return jax.tree.map(functools.partial(_place, self.sharded), tree)
 
     def gather(self, tree: Tree) -> Tree:
-        """NumPy copies of whole arrays. Every process must call it."""
+        """Returns NumPy copies of whole arrays. Every process must call it."""
         if several_processes():
             tree = jax.jit(_identity, out_shardings=self.replicated)(tree)
         return jax.tree.map(np.array, tree)
 
     def own_indices(self, instances: int) -> np.ndarray:
-        """Which rows of a sharded array this process holds, padding included."""
+        """Returns the rows of a sharded array that this process holds, padding included."""
         is_own = [device in self.local_devices for device in self._mesh.devices]
         return np.arange(self.padded(instances)).reshape(self.size, -1)[is_own].ravel()
 
     def own_rows(self, array: jax.Array) -> np.ndarray:
-        """A copy of this process's rows of a sharded array."""
+        """Returns a copy of this process's rows of a sharded array."""
         shards = {shard.device: shard.data for shard in array.addressable_shards}
         return np.concatenate([shards[device] for device in self.local_devices])
 
     def from_own_rows(self, rows: np.ndarray) -> jax.Array:
-        """The inverse of `own_rows`."""
+        """Inverts `own_rows`."""
         parts = np.split(rows, len(self.local_devices))
         shape = self.size * len(parts[0]), *rows.shape[1:]
         shards = list(map(jax.device_put, parts, self.local_devices))

@@ -14,7 +14,7 @@ _ALWAYS_WHOLE = 1 << 12
 
 
 class Blocks:
-    """Slices along the outermost axis that is long enough to give blocks of about `entries`."""
+    """Cuts a tensor along its outermost axis that can give blocks of about `entries` entries."""
 
     def __init__(self, shape: tuple[int, ...], entries: int) -> None:
         shape = shape or (1,)
@@ -25,7 +25,7 @@ class Blocks:
         self._step = max(int(self._length / count), 1)
 
     def fold(self, function: Callable[[T, Tree, Any, float], T], carry: T, arrays: Tree) -> T:
-        """`carry = function(carry, block, its start, its share of the tensor)` for each block.
+        """Runs `carry = function(carry, block, its start, its share of the tensor)` on each block.
 
         The arrays end in axes that broadcast to the tensor.
         """

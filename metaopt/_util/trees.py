@@ -17,12 +17,12 @@ def path_name(path: tuple[Any, ...]) -> str:
 
 
 def by_path(tree: Tree) -> dict[str, Any]:
-    """The leaves, keyed by paths such as `mlp/linear_0/w`."""
+    """Returns the leaves, keyed by paths such as `mlp/linear_0/w`."""
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def from_paths(template: Tree, leaves: dict[str, Any]) -> Tree:
-    """The inverse of `by_path`."""
+    """Inverts `by_path`."""
     return jax.tree.map_with_path(lambda path, _: leaves[path_name(path)], template)
 
 
@@ -65,7 +65,7 @@ def nbytes(tree: Tree) -> int:
 
 
 def digest(tree: Tree) -> str:
-    """A short hash of the paths, shapes, dtypes and values."""
+    """Returns a short hash of the paths, shapes, dtypes and values."""
     state = hashlib.sha256()
     for path, leaf in sorted(by_path(tree).items()):
         leaf = np.asarray(leaf)
@@ -75,7 +75,7 @@ def digest(tree: Tree) -> str:
 
 
 def pack(tree: Tree) -> dict[str, jax.Array]:
-    """All leaves of each dtype as one vector."""
+    """Joins all leaves of each dtype into one vector."""
     by_dtype = collections.defaultdict(list)
     for leaf in jax.tree.leaves(unwrap_keys(jax.tree.map(jnp.asarray, tree))):
         by_dtype[leaf.dtype.name].append(leaf.ravel())
@@ -83,7 +83,7 @@ def pack(tree: Tree) -> dict[str, jax.Array]:
 
 
 def unpack(vectors: dict[str, jax.Array], template: Tree) -> Tree:
-    """The inverse of `pack`."""
+    """Inverts `pack`."""
     used = dict.fromkeys(vectors, 0)
 
     def take(like: Any) -> jax.Array:
@@ -99,7 +99,7 @@ def _is_key(leaf: Any) -> bool:
 
 
 def unwrap_keys(tree: Tree) -> Tree:
-    """Random keys as plain integers, which NumPy can hold."""
+    """Turns random keys into plain integers, which NumPy can hold."""
     return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
 
 

@@ -285,7 +285,7 @@ class RAdam(Baseline):
     space = around(0.03, b1=MOMENTUM, b2=SECOND_MOMENT)
 
     def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-        # As optax.radam, which takes the root of a negative number in the branch that it discards.
+        # This equals optax.radam, which has a NaN in the branch that it discards.
         def update(
             grads: Tree, state: optax.ScaleByAdamState, params: Tree = None
         ) -> tuple[Tree, optax.ScaleByAdamState]:

@@ -17,7 +17,7 @@ from metaopt.baselines import roles, schedules
 from metaopt.baselines.spaces import Space
 
 TINY = 1e-35
-"""Keeps a square root away from 0, where it has no derivative, and far below any usual epsilon."""
+"""This keeps a square root away from 0, where it has no derivative. Any usual epsilon dwarfs it."""
 
 _LARGEST_GRADIENT = 1e15
 _SECOND_MOMENTS = {
@@ -27,7 +27,7 @@ _SECOND_MOMENTS = {
     optax.contrib.ScaleByAdemamixState: "nu",
     optax.contrib.ProdigyState: "exp_avg_sq",
 }
-# Stored results hold names, from before these options existed.
+# These options are left out of a name when unset, since stored results hold names without them.
 _UNUSED_OPTIONS = re.compile("_(embedding|outer)ratefactorNone|_onesidedembeddingsFalse")
 _SHORT_NAMES = {
     "learning_rate": "lr",
@@ -42,7 +42,7 @@ _SHORT_NAMES = {
 
 
 def norm(x: jax.Array) -> jax.Array:
-    """The Euclidean norm, which neither overflows nor is 0, and has a derivative everywhere."""
+    """Returns a Euclidean norm that neither overflows nor is 0, and always has a derivative."""
     unit = jax.lax.stop_gradient(jnp.maximum(jnp.max(jnp.abs(x)), 1.0))
     return unit * jnp.sqrt(jnp.sum(jnp.abs(x / unit) ** 2) + TINY)
 
@@ -55,7 +55,7 @@ def bounded(grad: jax.Array) -> jax.Array:
 def with_positive_second_moments(
     rule: optax.GradientTransformation,
 ) -> optax.GradientTransformation:
-    """An entry with no gradient then gives no NaN: not at epsilon 0, and not in a meta-gradient."""
+    """Keeps an entry with no gradient from giving NaN, at epsilon 0 or in a meta-gradient."""
     rule = optax.with_extra_args_support(rule)
 
     def floor(node: Any) -> Any:
@@ -74,22 +74,23 @@ def with_positive_second_moments(
 
 
 def conjugate() -> optax.GradientTransformation:
-    """`jax.grad` of a real loss is the conjugate of the direction of steepest ascent."""
+    """Turns `jax.grad` of a real loss into the direction of steepest ascent, its conjugate."""
     return optax.stateless(lambda grad, params: jax.tree.map(jnp.conj, grad))
 
 
 @dataclasses.dataclass(frozen=True)
 class Baseline(Optimizer):
-    """A subclass is a dataclass of settings, any continuous one of which may be traced."""
+    """A hand-designed optimizer. Its fields are its settings, and continuous ones may be traced."""
 
     space: ClassVar[Space]
+    """The ranges that `search_space` returns."""
 
     def __post_init__(self) -> None:
         limits.check_fields(self)
 
     @classmethod
     def scheduled(cls, learning_rate: Scalar, num_steps: Scalar) -> dict[str, Any]:
-        """The options with which a benchmark tries a peak rate: warm-up, then decay to zero."""
+        """Returns the options with which a benchmark tries a rate: warm-up, then decay to zero."""
         return {"learning_rate": schedules.WarmupLinear(learning_rate)}
 
     @property
@@ -104,16 +105,17 @@ class Baseline(Optimizer):
         return settings(self)["learning_rate"]
 
     def _others(self, *omitted: str) -> dict[str, Any]:
+        """Returns the settings other than the learning rate and those named."""
         return {k: v for k, v in settings(self).items() if k not in ("learning_rate", *omitted)}
 
     def _with_decay_mask(self, name: str, *omitted: str) -> dict[str, Any]:
-        """`_others`, where the option `name` spares the vectors if there is a layout."""
+        """Returns `_others`, in which the mask `name` spares vectors if a layout was given."""
         options = self._others(*omitted)
         return options | {name: roles.decayed(self.layout, options.get(name))}
 
     @abc.abstractmethod
     def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-        """The rule, for a rate as optax takes it."""
+        """Builds the rule, for a rate as optax takes it."""
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         rule = with_positive_second_moments(self._rule(schedules.bind(self._rate(), num_steps)))

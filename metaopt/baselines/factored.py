@@ -100,7 +100,7 @@ class Adafactor(Baseline):
         decay_rate: The averages decay by 1 - t^-decay_rate at step t.
         decay_offset: Taken off t, which stays at least 1.
         multiply_by_parameter_scale: Whether to multiply by RMS(p).
-        clipping_threshold: The largest RMS(u), or None.
+        clipping_threshold: The largest RMS(u), or None for no limit.
         momentum: The decay of an average over the steps, or None.
         dtype_momentum: The dtype in which that is stored.
         weight_decay_rate: The share of the weights taken off at each step. With a layout, vectors
@@ -172,7 +172,7 @@ class Adafactor(Baseline):
         )
         chain = [optax.GradientTransformation(factors.init, update)]
         if self.clipping_threshold is not None:
-            chain.append(optax.identity())  # where optax's state has its clipping
+            chain.append(optax.identity())  # optax's state has its clipping here.
         chain.append(optax.scale_by_learning_rate(rate, flip_sign=False))
         if self.multiply_by_parameter_scale:
             chain.append(optax.scale_by_param_block_rms())
@@ -185,5 +185,5 @@ class Adafactor(Baseline):
 
 
 def _column(results: Tree, like: Tree, place: int) -> Tree:
-    """One of the results of a function that was mapped over `like`."""
+    """Picks one of the results of a function that was mapped over `like`."""
     return jax.tree.map(lambda _, result: result[place], like, results)

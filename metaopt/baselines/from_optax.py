@@ -16,7 +16,7 @@ from metaopt.baselines import schedules
 from metaopt.baselines.baseline import with_positive_second_moments
 from metaopt.baselines.schedule_free import counting_from_zero
 
-_LEFT_OUT = ("schedule_free", "optimistic_adam")  # a wrapper, and a deprecated name
+_LEFT_OUT = ("schedule_free", "optimistic_adam")  # One is a wrapper, and one is deprecated.
 _NEED_LOSS = ("polyak_sgd", "momo", "momo_adam")
 _UNSUPPORTED = {"dpsgd": "a gradient per example", "sophia": "Hessian-vector products"}
 # A line search would evaluate the loss many times a step, at no charge.
@@ -34,8 +34,8 @@ class OptaxOptimizer(Optimizer):
     """Any optax transformation as a `base.Optimizer`.
 
     Args:
-        transformation: The loss, when it is given, reaches it as `value`.
-        name: What results and logs call it.
+        transformation: The update rule. The loss, when it is given, reaches it as `value`.
+        name: The name that results and logs use.
 
     Examples:
         >>> import optax
@@ -67,7 +67,7 @@ def refuse_unsupported(name: str) -> None:
 
 
 def factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
-    """The optimizers of `optax` and `optax.contrib`."""
+    """Returns the optimizers of `optax` and `optax.contrib`, by name."""
     return {
         name: function
         for module in (optax.contrib, optax)
@@ -81,8 +81,12 @@ def factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
 
 @dataclasses.dataclass
 class NamedOptax(Optimizer):
+    """An optimizer of `optax` or `optax.contrib` that `get` built by name."""
+
     factory_name: str
+    """The name of the optax function."""
     options: dict[str, Any]
+    """The arguments for that function. Each may be a `Schedule`."""
 
     def __post_init__(self) -> None:
         for name, value in self.options.items():
@@ -91,7 +95,7 @@ class NamedOptax(Optimizer):
         self.needs_loss = self.factory_name in _NEED_LOSS
         self.needs_num_steps = schedules.needs_num_steps(self.options.get("learning_rate"))
         self.averages_params = self.factory_name.startswith("schedule_free")
-        self.rule(1)  # names a wrong option now
+        self.rule(1)  # A wrong option is reported now, and not at the first step.
 
     @property
     def name(self) -> str:

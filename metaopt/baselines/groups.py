@@ -19,7 +19,7 @@ from metaopt.layout import paths
 
 _FROZEN = -1
 _States = list[optax.OptState]
-"""One for each member, or None if it has no parameters."""
+"""The state of each member, or None for a member that has no parameters."""
 
 
 @dataclasses.dataclass
@@ -27,12 +27,12 @@ class Groups(Wrapper):
     """An optimizer or a rate for each group of parameters, and freezing.
 
     Args:
-        optimizer: For the leaves that no pattern matches.
-        groups: From a pattern to an optimizer, or to a rate for `optimizer`. A pattern is a leaf's
-            name, a part of a path such as `mlp/linear_0`, or a glob over paths. The first that
-            matches decides, and one that matches nothing is an error. A group with rate 0 never
-            changes.
-        frozen: A path that contains one of these texts never changes.
+        optimizer: The optimizer for the leaves that no pattern matches.
+        groups: A mapping from a pattern to an optimizer, or to a rate for `optimizer`. A pattern
+            is a leaf's name, a part of a path such as `mlp/linear_0`, or a glob over paths. The
+            first pattern that matches decides, and one that matches nothing is an error. A group
+            with rate 0 never changes.
+        frozen: A tensor whose path contains one of these texts never changes.
 
     Examples:
         >>> from metaopt.baselines import SGD, Groups
@@ -68,7 +68,7 @@ class Groups(Wrapper):
         return f"Groups_({self.optimizer.name})_{groups}_frozen{self.frozen}"
 
     def _labels(self, params: Tree) -> list[int]:
-        """For each leaf, its optimizer's place in `_members`."""
+        """Returns, for each leaf, its optimizer's place in `_members`."""
         frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen
         claims = [(_FROZEN, _select(part, params, lambda a, b: a in b)) for part in frozen]
         for index, (pattern, choice) in enumerate(self.groups.items(), start=1):
@@ -122,7 +122,7 @@ def _is_zero(rate: schedules.Rate) -> bool:
 def _select(
     pattern: str, params: Tree, matches: Callable[[str, str], bool] = paths.matches
 ) -> list[bool]:
-    """Which leaves the pattern names. It may spell out the `/value` that a Flax box adds."""
+    """Tells which leaves the pattern names. It may spell out the `/value` that a Flax box adds."""
     model = paths.with_hidden(params)
     for paths_of in (paths.of, trees.by_path) if pattern.endswith("/value") else (paths.of,):
         if any(matches(pattern, path) for path in paths_of(model)):
@@ -131,7 +131,7 @@ def _select(
 
 
 def _part(tree: Tree, labels: list[int], label: int) -> Tree:
-    """The tree, with None for the leaves of other groups."""
+    """Returns the tree, with None for the leaves of other groups."""
     if tree is None:
         return None
     leaves, structure = jax.tree.flatten(tree)

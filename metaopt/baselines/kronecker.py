@@ -25,20 +25,22 @@ from metaopt.layout import View, read
 _RELATIVE_DAMPING = 1e-6
 
 Side = jax.Array | None
-"""None for a side that is not preconditioned."""
+"""A square matrix for a block's rows or columns, or None if that side is not preconditioned."""
 Sides = tuple[Side, Side]
 
 
 class _Block(NamedTuple):
-    """One block's state. A tensor's has a leading axis over its blocks."""
+    """The state of one block. A tensor's state has a leading axis over its blocks."""
 
     momentum: jax.Array
+    """The moving average of the gradient."""
     second_moment: jax.Array
-    """Adam's: of the gradient for Shampoo, of the rotated gradient for SOAP."""
+    """Adam's second moment: of the gradient in Shampoo, and of the rotated gradient in SOAP.
+    KL-Shampoo keeps its eigenvalues here."""
     statistics: Sides
-    """L and R, the averages of G G' and G' G."""
+    """L and R, the moving averages of G G' and G' G."""
     factors: Sides
-    """Inverse roots for Shampoo, eigenvectors for SOAP."""
+    """The inverse roots of L and R in Shampoo, and their eigenvectors in the other rules."""
 
 
 _State = tuple[jax.Array, list[_Block]]
@@ -49,9 +51,13 @@ class _Grid(NamedTuple):
     """How a tensor's matrices are cut into blocks."""
 
     view: View
+    """The reading of the tensor."""
     down: int
+    """The number of blocks along the inputs."""
     across: int
+    """The number of blocks along the outputs."""
     is_preconditioned: tuple[bool, bool] = (True, True)
+    """Whether the inputs, and whether the outputs, are preconditioned."""
 
     @property
     def block_shape(self) -> tuple[int, int]:
@@ -70,25 +76,25 @@ class _Grid(NamedTuple):
         return view.from_matrices(padded[:, : view.inputs, : view.outputs])
 
 
-def rotate(left: Side, x: jax.Array, right: Side) -> jax.Array:
-    """left' x right."""
-    x = x if left is None else left.T @ x
-    return x if right is None else x @ right
+def rotate(left: Side, x: jax.Array, right: Side, precision: str | None = None) -> jax.Array:
+    """Returns left' x right."""
+    x = x if left is None else jnp.matmul(left.T, x, precision=precision)
+    return x if right is None else jnp.matmul(x, right, precision=precision)
 
 
 def unrotate(left: Side, x: jax.Array, right: Side) -> jax.Array:
-    """left x right'."""
+    """Returns left x right'."""
     x = x if left is None else left @ x
     return x if right is None else x @ right.T
 
 
 def eigenvectors(statistics: Sides) -> Sides:
-    """Of each side, from the largest eigenvalue down."""
+    """Returns the eigenvectors of each side, from the largest eigenvalue down."""
     return jax.tree.map(lambda side: decompose(jnp.linalg.eigh, side)[1][:, ::-1], statistics)
 
 
 def grams(for_left: jax.Array, for_right: jax.Array, like: Sides) -> Sides:
-    """x x' for each side that `like` has."""
+    """Returns x x' for each side that `like` has."""
     return (
         None if like[0] is None else for_left @ for_left.T,
         None if like[1] is None else for_right @ for_right.T,
@@ -97,6 +103,8 @@ def grams(for_left: jax.Array, for_right: jax.Array, like: Sides) -> Sides:
 
 @dataclass(frozen=True)
 class _Kronecker(Baseline):
+    """A rule that steps each block of each matrix by itself. A subclass writes `_step`."""
+
     learning_rate: Rate
     b1: Decay = 0.9
     b2: Decay = 0.99
@@ -115,7 +123,7 @@ class _Kronecker(Baseline):
 
     @abc.abstractmethod
     def _step(self, grad: jax.Array, block: _Block, count: jax.Array) -> tuple[jax.Array, _Block]:
-        """The direction for one block, at step `count` from 1."""
+        """Returns one block's direction and new state. `count` numbers the steps from 1."""
 
     def _statistics(self, grad: jax.Array, block: _Block) -> Sides:
         products = grams(grad, grad.T, block.statistics)
@@ -128,7 +136,7 @@ class _Kronecker(Baseline):
         return optax.tree.bias_correction(momentum, self.b1, count) / scale
 
     def _is_refresh(self, count: jax.Array) -> jax.Array:
-        """Every step at first, while the statistics change fastest; then every `update_every`."""
+        """The first steps all refresh the factors, since the statistics change fastest then."""
         return (count <= self.update_every) | (count % self.update_every == 0)
 
     def _guarded_step(
@@ -181,7 +189,9 @@ class _Kronecker(Baseline):
             count = optax.safe_increment(steps_taken)
             leaves, structure = jax.tree.flatten(grads)
             steps, blocks = [], []
-            step_each = jax.jit(jax.vmap(self._guarded_step, (0, 0, None)))  # one trace a shape
+            step_each = jax.jit(
+                jax.vmap(self._guarded_step, (0, 0, None))
+            )  # It traces a shape once.
             for grad, grid, old in zip(leaves, self._grids(grads), old_blocks, strict=True):
                 step, new = step_each(grid.to_blocks(grad), old, count)
                 steps.append(grid.from_blocks(step))
@@ -204,7 +214,7 @@ class _Kronecker(Baseline):
 
 
 def _inverse_root(statistic: jax.Array, degree: int) -> jax.Array:
-    """Up to a factor, which grafting removes."""
+    """Returns statistic^(-1 / degree), up to a factor that grafting removes."""
     values, vectors = decompose(jnp.linalg.eigh, statistic / (jnp.trace(statistic) + TINY))
     damped = jnp.maximum(values, 0) + _RELATIVE_DAMPING
     return (vectors * damped[None] ** (-1 / degree)) @ vectors.T
@@ -228,7 +238,8 @@ class Shampoo(_Kronecker):
         weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
             vectors are spared.
         shampoo_beta: The decay of L and R.
-        update_every: Steps between decompositions of L and R, after that many at the start.
+        update_every: The number of steps between decompositions of L and R. Each of the first
+            `update_every` steps has one too.
         block_size: Longer sides are cut into blocks of at most this length.
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             rate.
@@ -284,7 +295,8 @@ class SOAP(_Kronecker):
         weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
             vectors are spared.
         shampoo_beta: The decay of L and R.
-        update_every: Steps between decompositions of L and R, after that many at the start.
+        update_every: The number of steps between decompositions of L and R. Each of the first
+            `update_every` steps has one too.
         block_size: Longer sides are cut into blocks of at most this length.
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             rate.
@@ -307,11 +319,12 @@ class SOAP(_Kronecker):
     """
 
     def _step(self, grad: jax.Array, block: _Block, count: jax.Array) -> tuple[jax.Array, _Block]:
-        left, right = block.factors  # zero on the first step, and so is the update
+        left, right = block.factors  # These are zero at first, and so is the first step.
         momentum = optax.tree.update_moment(grad * (count > 1), block.momentum, self.b1, 1)
-        rotated = rotate(left, grad, right)
+        # Rounded products leak the large components into the small ones, which Adam enlarges.
+        rotated, rotated_momentum = (rotate(left, x, right, "highest") for x in (grad, momentum))
         second_moment = optax.tree.update_moment(rotated, block.second_moment, self.b2, 2)
-        adam = self._adam(rotate(left, momentum, right), second_moment, jnp.maximum(count - 1, 1))
+        adam = self._adam(rotated_momentum, second_moment, jnp.maximum(count - 1, 1))
         statistics = self._statistics(grad, block)
 
         def first_basis(_: object) -> tuple[jax.Array, Sides]:
@@ -322,7 +335,7 @@ class SOAP(_Kronecker):
             for axis, (statistic, basis) in enumerate(zip(statistics, block.factors, strict=True)):
                 if statistic is None or basis is None:
                     continue
-                product = statistic @ basis
+                product = jnp.matmul(statistic, basis, precision="highest")
                 order = jnp.argsort(-jnp.sum(basis * product, 0))
                 moment = jnp.take(moment, order, axis)
                 bases[axis] = decompose(jnp.linalg.qr, product[:, order])[0]

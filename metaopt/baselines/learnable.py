@@ -23,7 +23,7 @@ class Learnable(LearnedOptimizer):
 
     Args:
         optimizer: A name that `get` takes.
-        learning_rate: Where the rate starts. By default, in the middle of its range.
+        learning_rate: The first rate. By default it is the middle of its range.
         schedule: The name of a schedule for the rate.
 
     Examples:
@@ -49,8 +49,8 @@ class Learnable(LearnedOptimizer):
         "outer_optimizer": "adam:beta1=0.5,beta2=0.9",
         "outer_rate": 0.2,
         "outer_steps": 200,
-        "decay_steps": 200,  # or theta would go on wandering around the optimum
-        "evaluate_seeds": 24,  # at a constant rate, the final loss is noisy
+        "decay_steps": 200,  # Otherwise theta goes on wandering around the optimum
+        "evaluate_seeds": 24,  # At a constant rate, the final loss is noisy.
     }
 
     def __post_init__(self) -> None:

@@ -100,7 +100,7 @@ class Muon(Baseline):
         rules = {
             "muon": optax.chain(
                 optax.GradientTransformation(optax.contrib.scale_by_muon().init, update),
-                optax.identity(),  # keeps the state's structure that of optax.contrib.muon
+                optax.identity(),  # With it, the state has the structure of optax.contrib.muon's.
                 *outer,
                 optax.add_decayed_weights(self.weight_decay),
                 optax.scale_by_learning_rate(rate),
@@ -190,7 +190,7 @@ class NorMuon(Muon):
             rules["embedding"] = optax.identity()
         return optax.chain(
             muon.as_optax(None, self.layout, self.facts),
-            optax.scale(-1.0),  # from a step at rate 1 to its direction
+            optax.scale(-1.0),  # This turns a step at rate 1 into its direction.
             roles.partition(self.layout, rules, vector="vector", matrix="matrix"),
             *roles.scale_outer(self.layout, self.outer_rate_factor),
             optax.add_decayed_weights(self.weight_decay, roles.decayed(self.layout)),

@@ -56,7 +56,7 @@ class _AtLearningRate(Wrapper):
     def _step(
         self, step: jax.Array, param: jax.Array, view: View, start: jax.Array | None, rate: Scalar
     ) -> jax.Array:
-        """One tensor's step, given the optimizer's, and what `_remember` returned."""
+        """Returns one tensor's step, given the optimizer's step and what `_remember` returned."""
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         inner = self.optimizer.as_optax(num_steps, self.layout, self.facts)
@@ -94,9 +94,9 @@ class Hyperball(_AtLearningRate):
     It is meant for models with normalisation layers: without their gains, outputs cannot grow.
 
     Args:
-        optimizer: Gives the direction. Its own weight decay should be zero.
+        optimizer: The optimizer that gives the direction. Its own weight decay should be zero.
         factor: The matrices' rate, as a multiple of the learning rate.
-        learning_rate: A number or a schedule. By default that of a built-in `optimizer`.
+        learning_rate: A number or a schedule. The default is that of a built-in `optimizer`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -142,7 +142,7 @@ class CautiousDecay(_AtLearningRate):
     Args:
         optimizer: The optimizer to wrap. Its own weight decay should be zero.
         weight_decay: The share of such an entry taken off, per unit of learning rate.
-        learning_rate: A number or a schedule. By default that of a built-in `optimizer`.
+        learning_rate: A number or a schedule. The default is that of a built-in `optimizer`.
 
     Examples:
         >>> import jax.numpy as jnp

@@ -16,7 +16,7 @@ EMBEDDING_ROLES = frozenset({"embedding", "head"})
 OUTER_ROLES = EMBEDDING_ROLES | {"vector"}
 
 Mask = Tree | Callable[[Tree], Tree]
-"""As optax takes it: a tree of booleans, or a function from the parameters to one."""
+"""A mask as optax takes it: a tree of booleans, or a function from the parameters to one."""
 
 
 def _for_each(layout: Layout | None, fact: Callable[[View], T]) -> Callable[[Tree], Tree]:
@@ -24,14 +24,14 @@ def _for_each(layout: Layout | None, fact: Callable[[View], T]) -> Callable[[Tre
 
 
 def decayed(layout: Layout | None, mask: Mask = None) -> Mask:
-    """Which tensors weight decay shrinks. With a layout, unless `mask` chooses, all but vectors."""
+    """Returns the mask of weight decay. By default it spares vectors, if a layout was given."""
     if not is_declared(layout) or not (mask is None or mask is True):
         return mask
     return _for_each(layout, lambda view: view.role != "vector")
 
 
 def scale_outer(layout: Layout | None, factor: Scalar | None) -> list[optax.GradientTransformation]:
-    """The links of a chain that scale embeddings, heads and vectors. None adds no state."""
+    """Returns the links of a chain that scale embeddings, heads and vectors: none for None."""
     if factor is None:
         return []
     is_outer = _for_each(layout, lambda view: view.role in OUTER_ROLES)
@@ -48,7 +48,7 @@ def partition(
     vector: str,
     matrix: str,
 ) -> optax.GradientTransformation:
-    """The rules named `vector` and `matrix`, and for embeddings and heads `embedding` if any."""
+    """Gives vectors and matrices the rules named. Embeddings and heads take `embedding`, if any."""
 
     def labels(tree: Tree) -> Tree:
         kinds = _for_each(layout, lambda view: vector if view.role == "vector" else matrix)(tree)

@@ -20,7 +20,7 @@ _LEAST_WEIGHTING_RATE = 1e-9  # Otherwise a warm-up from 0 would start the avera
 
 
 def counting_from_zero(schedule_free: optax.GradientTransformation) -> optax.GradientTransformation:
-    """optax counts from 1, and so weights each step in the average by the next step's rate."""
+    """Weights each step in the average by its own rate. optax, counting from 1, takes the next."""
 
     def init(params: Tree) -> optax.contrib.ScheduleFreeState:
         return schedule_free.init(params)._replace(step_count=jnp.zeros((), jnp.int32))

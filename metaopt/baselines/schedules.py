@@ -67,7 +67,7 @@ class Schedule(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, step: Scalar, num_steps: Scalar = None) -> jax.Array:
-        """The rate at `step` of a run of `num_steps`."""
+        """Returns the rate at `step` of a run of `num_steps`."""
 
 
 def _progress(step: Scalar, length: Scalar) -> jax.Array:
@@ -161,7 +161,7 @@ class Exponential(Linear):
 
 @dataclasses.dataclass(frozen=True)
 class _WarmupDecay(Schedule):
-    """From 0 to the rate over `warmup_steps` (else `warmup_fraction` of the run), then down."""
+    """A rate that rises from 0 during a warm-up, and then falls."""
 
     learning_rate: NonNegative = 1e-3
     warmup_steps: NonNegative | None = None
@@ -171,7 +171,7 @@ class _WarmupDecay(Schedule):
 
     @abc.abstractmethod
     def _remaining(self, progress: jax.Array) -> jax.Array:
-        """Falls from 1 to 0."""
+        """Returns the share of the fall that remains, from 1 down to 0."""
 
     def __call__(self, step: Scalar, num_steps: Scalar = None) -> jax.Array:
         warmup = self.warmup_steps
@@ -186,7 +186,7 @@ class _WarmupDecay(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class WarmupLinear(_WarmupDecay):
-    """From 0 up to the rate, then linearly down.
+    """A rate that rises from 0, and then falls linearly.
 
         lr (end_factor + (1 - end_factor) (1 - s)),  as s goes from 0 to 1 after the warm-up
 
@@ -210,7 +210,7 @@ class WarmupLinear(_WarmupDecay):
 
 @dataclasses.dataclass(frozen=True)
 class WarmupCosine(_WarmupDecay):
-    """From 0 up to the rate, then down along half a cosine.
+    """A rate that rises from 0, and then falls along half a cosine.
 
         lr (end_factor + (1 - end_factor) (1 + cos(pi s)) / 2)
 
@@ -323,7 +323,7 @@ REGISTRY: dict[str, type[Schedule]] = {
 
 
 def bind(rate: Rate, num_steps: Scalar | None) -> Any:
-    """What optax takes as a rate: a number, or a function of the step alone."""
+    """Returns the rate as optax takes it: a number, or a function of the step alone."""
     if isinstance(rate, Schedule):
         return lambda step: jnp.float32(rate(step, num_steps))
     return rate

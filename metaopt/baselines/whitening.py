@@ -46,12 +46,13 @@ class KLShampoo(_Kronecker):
         weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
             vectors are spared.
         shampoo_beta: The decay of L, R and their eigenvalues.
-        update_every: Steps between refreshes of the basis, after that many at the start.
+        update_every: The number of steps between refreshes of the basis. Each of the first
+            `update_every` steps has one too.
         block_size: Longer sides are cut into blocks of at most this length.
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             rate.
-        initial_eigenvalue: Where the eigenvalues start. Gradient entries far below it make the
-            first steps short.
+        initial_eigenvalue: The value at which the eigenvalues start. As in the authors' code, it
+            acts as a warm-up when the gradient's entries are far smaller.
         outer_rate_factor: If given, embeddings, heads and vectors step this many times as far.
         one_sided_embeddings: An embedding or a head that is longer than `block_size` is not cut,
             and is preconditioned only on its shorter side.
@@ -76,7 +77,7 @@ class KLShampoo(_Kronecker):
     space = _Kronecker.space | {"initial_eigenvalue": Range(1e-3, 1.0)}
 
     def _second_moment_shape(self, rows: int, columns: int) -> tuple[int, ...]:
-        """L's eigenvalues, then R's."""
+        """The state holds L's eigenvalues here, and then R's."""
         return (rows + columns,)
 
     def _step(self, grad: jax.Array, block: _Block, count: jax.Array) -> tuple[jax.Array, _Block]:
@@ -137,7 +138,8 @@ class SPlus(_Kronecker):
         weight_decay: The share of the weights taken off, per unit of learning rate. With a layout,
             vectors are spared.
         shampoo_beta: The decay of L and R.
-        update_every: Steps between decompositions of L and R, after that many at the start.
+        update_every: The number of steps between decompositions of L and R. Each of the first
+            `update_every` steps has one too.
         block_size: Longer sides are cut into blocks of at most this length.
         embedding_rate_factor: If given, embeddings and heads take Adam at this multiple of the
             vectors' rate.
@@ -191,7 +193,7 @@ class SPlus(_Kronecker):
     def _rule(self, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
         average = optax.ema(self.average_decay, debias=False)
 
-        # Of the weights that it is shown, so that it also follows what a wrapper does to them.
+        # The average is of the weights that the rule is shown, so it follows a wrapper's changes.
         def record(grads: Tree, state: optax.OptState, params: Tree = None) -> tuple[Tree, Tree]:
             return grads, average.update(params, state)[1]
 

@@ -20,7 +20,7 @@ from metaopt.baselines.schedules import Rate
 
 _Inner = tuple[optax.OptState, ...]
 """The states of a wrapper's members, where it has none of its own."""
-# Plain tuples, since Flax and orbax restore a user's checkpoint by its field names.
+# These are plain tuples, since Flax and orbax restore a user's checkpoint by its field names.
 _AccumulateState = tuple[optax.MultiStepsState, jax.Array]
 """The window (its counts, mean gradient and inner state), and its mean loss."""
 _EMAState = tuple[optax.OptState, Tree]
@@ -29,7 +29,7 @@ _EMAState = tuple[optax.OptState, Tree]
 
 @dataclass
 class Wrapper(Optimizer):
-    """Needs whatever the optimizers inside it need. Its state starts with `optimizer`'s."""
+    """An optimizer around others, which needs what they need. Its state starts with theirs."""
 
     optimizer: Optimizer
 
@@ -49,7 +49,7 @@ class Wrapper(Optimizer):
         return [self.optimizer]
 
     def _adjust(self) -> None:
-        """Where the wrapper's needs differ from those of its members."""
+        """Sets the needs in which the wrapper differs from its members."""
 
     @property
     def name(self) -> str:
@@ -61,7 +61,7 @@ class Wrapper(Optimizer):
     def _on_changed_gradient(
         self, num_steps: Scalar | None, change: Callable[[Tree], Tree]
     ) -> optax.GradientTransformationExtraArgs:
-        """The inner rule, which sees every gradient through `change`."""
+        """Builds the inner rule, which sees every gradient through `change`."""
         inner = self.optimizer.as_optax(num_steps, self.layout, self.facts)
 
         def update(
@@ -190,7 +190,7 @@ class WeightDecay(Wrapper):
         optimizer: The optimizer to wrap, hand-designed or learned.
         rate: A number or a schedule. The learning rate does not multiply it.
         mask: Which tensors are decayed: a tree of booleans, or a function that gives one. By
-            default all, or with a layout all but the vectors.
+            default all are, except that a layout spares the vectors.
 
     Examples:
         >>> from metaopt.baselines import SGD, WeightDecay
@@ -259,7 +259,7 @@ class Accumulate(Wrapper):
             seen, is_last = window.mini_step, window.mini_step == self.steps - 1
 
             def running_mean(mean: jax.Array, new: jax.Array) -> jax.Array:
-                # Selected away, since zero times the last window's NaN would still be NaN.
+                # The last window's mean is dropped, since zero times a NaN would still be NaN.
                 mean = jnp.where(seen == 0, 0, mean)
                 return mean + (new - mean) / (seen + 1)
 
@@ -286,8 +286,8 @@ class Graft(Wrapper):
     """Each tensor moves in `optimizer`'s direction, as far as `magnitude` would move it.
 
     Args:
-        optimizer: Gives the direction.
-        magnitude: Gives the length.
+        optimizer: The optimizer that gives the direction.
+        magnitude: The optimizer that gives the length.
 
     Examples:
         >>> from metaopt.baselines import Adam, Graft, SGD

@@ -31,7 +31,7 @@ def _split(path: str) -> list[str]:
 
 
 def _has(words: str, *names: str) -> bool:
-    """Whether one of the words is in one of the names, as `conv` is in `ConvTranspose_0`."""
+    """Tells whether one of the words is in one of the names, as `conv` is in `ConvTranspose_0`."""
     found = (word for name in names for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
     return any(re.fullmatch(words, word.lower()) for word in found)
 
@@ -63,7 +63,7 @@ class Conventions:
         return self.members[self._biases[path]] if path in self._biases else None
 
     def _modules(self) -> Iterator[tuple[str, list[str]]]:
-        """Each subtree's name and tensors, outermost first; then each weight with its bias."""
+        """Yields each subtree's name and tensors, outermost first, then each weight and bias."""
         subtrees = collections.defaultdict(list)
         for path in self.members:
             names = ("", *_split(path))
@@ -76,7 +76,7 @@ class Conventions:
             yield "", [weight, bias]
 
     def _is_stack(self, name: str, paths: list[str]) -> bool:
-        """All share a leading axis that they can spare, and one of them has an axis too many."""
+        """A stack's tensors share a leading axis, and one of them has an axis too many."""
         shapes = [self.members[path] for path in paths]
         for path, shape in zip(paths, shapes, strict=True):
             least = 2 if self._is_named_vector(path) or path in self._weights else 3
@@ -103,18 +103,18 @@ class Conventions:
         is_layer = name == "kernel" or _has(f"{_DENSE}|conv|proj|modulation", module, name)
         is_layer |= _has(_NORMALISED_LAYER, module)
         if self.is_weight(path) and (bias := self._bias(path)) is not None:
-            is_layer |= math.prod(bias) != math.prod(self.members[path])  # unlike a gain's
+            is_layer |= math.prod(bias) != math.prod(self.members[path])  # A gain's are equal.
         is_part_of_norm = re.fullmatch(r"weight|gamma|beta|[wgb]", name) and _has(_NORM, module)
         return not is_layer and bool(is_part_of_norm or _has(_NORM, name))
 
     def is_vector(self, path: str) -> bool:
-        """A gain or a bias, whatever its rank."""
+        """Tells whether the tensor is a gain or a bias, whatever its rank."""
         shape = self.members[path]
         is_one_row = len(shape) > 2 and math.prod(shape) == max(shape) and not self.is_weight(path)
         if is_one_row or self._is_named_vector(path):
             return True
         if self._names[path][1] == "weight" and self._bias(path) == shape:
-            return True  # a gain for each entry of the bias
+            return True  # It has a gain for each entry of the bias.
         # A matrix may be called `b` too: a bias has a smaller rank than its weight, or one row.
         weight = self._weights.get(path)
         return weight is not None and (
@@ -125,12 +125,12 @@ class Conventions:
         return bool(re.fullmatch(_WEIGHT, self._names[path][1]))
 
     def _layer_names(self, path: str) -> list[str]:
-        """The names that say which layer this is: the module's, if the tensor's is just `w`."""
+        """Returns the name that says which layer this is: the module's, for a plain `w`."""
         module, name = self._names[path]
         return [module] if name in _BIAS_OF else [name]
 
     def role(self, path: str) -> str | None:
-        """An embedding or a head."""
+        """Returns `embedding` or `head` if the names say so, and otherwise None."""
         shape, names = self.members[path], self._layer_names(path)
         if len(shape) != 2 and not (len(shape) == 3 and shape[0] == 1 and not self.is_weight(path)):
             return None
@@ -142,7 +142,7 @@ class Conventions:
         return "embedding" if is_table and not is_dense else None
 
     def outputs_first(self, path: str) -> bool | None:
-        """By the bias's length, else the window's place, else the name. None if nothing tells."""
+        """Decides by the bias's length, the window's place or the name. None means unknown."""
         shape, (module, name) = self.members[path], self._names[path]
         if (bias := self._bias(path)) is not None:
             first, last = (math.prod(bias) == length for length in (shape[0], shape[-1]))
@@ -163,13 +163,13 @@ class Conventions:
         return "weight" in name.split("_") if self.is_weight(path) else None
 
     def attention_axes(self, path: str, outputs_first: bool) -> str | None:
-        """For a kernel of rank 3 that keeps the heads apart."""
+        """Returns the axes of an attention kernel of rank 3, or None for any other tensor."""
         shape, names, bias = self.members[path], self._layer_names(path), self._bias(path)
         if len(shape) != 3 or _has("conv|einsum", *names):
             return None
         if outputs_first:
             shape = (*shape[2:], *shape[:2])
-        is_wide = shape[0] >= max(shape[1], 2)  # unlike a window, or a stack
+        is_wide = shape[0] >= max(shape[1], 2)  # A window or a stack is short.
         if bias == shape[1:] or (bias is None and is_wide and _has(_ATTENTION_IN, *names)):
             return "ooi" if outputs_first else "ioo"
         if _has(_ATTENTION_OUT, *names) and re.search("att(n|ention)|mha", path.lower()):

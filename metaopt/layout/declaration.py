@@ -27,7 +27,7 @@ class Layout:
         embeddings: Patterns of lookup tables. These are (rows, width) in either order.
         heads: Patterns of output layers.
         vectors: Patterns of tensors that are gains or biases, whatever their rank.
-        axes: For anything else, a mapping from a pattern to a letter for each axis: `s` stack,
+        axes: A mapping from a pattern to a letter for each axis, for any other case: `s` stack,
             `w` window, `i` inputs, `o` outputs. PyTorch's transposed convolution is `ioww`. It
             applies to the tensors of that rank, with or without their `stacked` axes.
 

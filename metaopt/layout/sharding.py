@@ -23,14 +23,16 @@ MeshAxes = tuple[str, ...]
 
 
 class _Split(NamedTuple):
-    """A parameter's shape, and the mesh axes that split each of its axes."""
+    """How one parameter is split."""
 
     shape: tuple[int, ...]
+    """The shape of the whole parameter."""
     axes: Sequence[MeshAxes]
+    """The mesh axes that split each of its axes."""
 
 
 def init(function: Callable[[Tree], optax.OptState], params: Tree) -> optax.OptState:
-    """`function(params)`, born split: no device ever holds the whole of it."""
+    """Computes the state `function(params)` in parts, so that no device holds all of it."""
     leaves = jax.tree.leaves(params)
     mesh = _mesh(params)
     if mesh is None:
@@ -63,7 +65,7 @@ def init(function: Callable[[Tree], optax.OptState], params: Tree) -> optax.OptS
 
 
 def _hinted(leaf: jax.Array, params: Sequence[jax.Array]) -> jax.Array:
-    """The leaf, to be split as the first parameter whose shape, or its transpose, ends its own.
+    """Asks for the leaf to be split as the first parameter whose shape ends its own, either way.
 
     Only the compiler knows how the parameters are split. It spreads that through a select, before
     simplifying it away; `_tie` does not place constants reliably.
@@ -84,7 +86,7 @@ def update(
     params: Tree,
     **extra: Any,
 ) -> tuple[Tree, optax.OptState]:
-    """An optax update, with steps split as the parameters are, and a state as the old one is."""
+    """Runs an optax update. Steps are split as the parameters are, and the state as it was."""
     like = grads if params is None else params
     mesh = _mesh((like, grads))
     if mesh is None:
@@ -110,7 +112,7 @@ def _update_on_explicit_axes(
     specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, (like, state))
     # An array on the mesh, such as the loss, must enter as an argument.
     arrays = {name: value for name, value in extra.items() if isinstance(value, jax.Array)}
-    if grad_fn := extra.get("grad_fn"):  # the user's model expects explicit axes
+    if grad_fn := extra.get("grad_fn"):  # The user's model expects explicit axes.
         explicit = jax.sharding.explicit_axes(
             grad_fn, axes=mesh.explicit_axes, in_sharding=specs[:1]
         )
@@ -123,7 +125,7 @@ def _update_on_explicit_axes(
 
 
 def _mesh(tree: Tree) -> AbstractMesh | None:
-    """The mesh that the leaves are on. Inside `shard_map` there is nothing left to split."""
+    """Returns the mesh that the leaves are on. Inside `shard_map` nothing is left to split."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     return next((m for m in meshes if m.explicit_axes or (m.auto_axes and m.size > 1)), None)
 
@@ -157,7 +159,7 @@ def _tie(tree: Tree, likes: Sequence[jax.Array | None]) -> Tree:
 
 
 def _owners(state: optax.OptState, params: Tree) -> list[int | None]:
-    """For each leaf of the state, the parameter whose shape it has and whose path ends its own."""
+    """Finds the parameter that each leaf mirrors: it has that shape, and its path ends so."""
     places = {
         (path, leaf.shape): place
         for place, (path, leaf) in enumerate(jax.tree.leaves_with_path(params))
@@ -184,7 +186,7 @@ def _split(shape: tuple[int, ...], sharding: jax.sharding.Sharding) -> _Split:
 
 
 def _spread(shape: tuple[int, ...], params: Sequence[_Split], mesh: AbstractMesh) -> list[MeshAxes]:
-    """For a leaf that mirrors no one parameter, such as a stack of several or a covariance."""
+    """Splits a leaf that mirrors no one parameter, such as a stack of several or a covariance."""
     split = [param for param in params if any(param.axes)]
     for param in sorted(split, key=lambda param: -len(param.shape)):
         if len(param.shape) > 1 and shape[-len(param.shape) :] == param.shape:

@@ -14,7 +14,7 @@ _split_like = Primitive("split_like")
 
 
 def split_like(array: jax.Array, like: jax.Array) -> jax.Array:
-    """`array`, split over the devices as `like` is. They have one shape."""
+    """Returns `array`, split over the devices as `like` is. They have the same shape."""
     if not jax.config.values.get("jax_use_shardy_partitioner", True):
         return array
     return _split_like.bind(array, like, group=next(_GROUPS))
