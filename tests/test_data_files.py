@@ -64,6 +64,11 @@ def test_a_table_is_standardised_by_its_training_rows():
 SPREADSHEET = HOUSES.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n")
 
 
+def spelled(decimal, thousands):
+    marks = str.maketrans({".": decimal, ",": thousands})
+    return HOUSES.map(lambda x: x if isinstance(x, str) else f"{x:,}".translate(marks))
+
+
 @pytest.mark.parametrize(
     ("spec", "content"),
     [
@@ -75,6 +80,26 @@ SPREADSHEET = HOUSES.to_csv(index=False, sep=";", decimal=",", lineterminator="\
         ("t.csv", unicodedata.normalize("NFD", CSV[:900]) + CSV[900:]),
         ("t.csv", HOUSES.to_csv()),
         ("t.csv:sep=comma", CSV),
+        ("t.csv", SPREADSHEET),
+        ("t.csv", CSV.replace("\n", ",\n", 1)),
+        ("t.parquet:drop=c", HOUSES.assign(c=HOUSES.town.astype("category")).to_parquet()),
+        ("t.jsonl:drop=c", HOUSES.assign(c=[[1]] * 200).to_json(orient="records", lines=True)),
+        ("t.csv", HOUSES.to_csv(index=False, decimal=",")),
+        ("t.csv", spelled(",", ".").to_csv(index=False, sep=";")),
+        ("t.csv", spelled(",", "\u00a0").to_csv(index=False, sep=";")),
+        ("t.csv", spelled(".", ",")),
+        ("t.tsv", spelled(".", "'").to_csv(index=False, sep="\t")),
+        ("t.jsonl", spelled(",", ".").to_json(orient="records", lines=True)),
+        ("t.parquet", spelled(".", ",").to_parquet()),
+        ("t.csv", SPREADSHEET.replace("area", "area, net, in m²")),
+        ("t.csv", HOUSES.assign(town=HOUSES.town + "\nnorth").to_csv(index=False)),
+        ("t.csv:quotes=false", CSV.replace("Bonn", '"Bonn')),
+        ("t.csv", HOUSES.set_axis(range(3), axis=1)),
+        ("t.csv", CSV + "Source: the land registry\n"),
+        ("t.csv", f"{CSV}{HOUSES.area.sum()},Total,\n"),
+        ("t.csv:missing=-999", f"{CSV}1,Bonn,-999.0\n"),
+        ("t.csv:encoding=utf-8", "\ufeff" + HOUSES.to_csv()),
+        ("t.txt:format=csv,sep=space", CSV.replace(",", "  ")),
         ("t.csv:decimal=comma", SPREADSHEET),
         ("t.csv:decimal=',',sep=;,skip=2", "Houses;;\r\n;;\r\n" + SPREADSHEET),
         ("t.csv:thousands=comma", HOUSES.assign(price=HOUSES.price.map("{:,}".format))),
@@ -110,22 +135,27 @@ def with_cell(column, value):
 @pytest.mark.parametrize(
     ("spec", "content", "message"),
     [
-        ("t.csv", SPREADSHEET, "row 1 has '.*,.*decimal=comma"),
         ("t.csv", "Houses\n" + CSV, "skip=N"),
         ("t.csv", "Houses sold in 2024\n" + CSV, "skip=N"),
         ("t.csv", "Houses,,\n" + CSV, "no name for column 2.*skip=N"),
         ("t.csv", "sep=,\n" + CSV, "skip=N"),
-        ("t.csv", CSV + "1,2,3,4\n", "do not fit its header"),
-        ("t.csv:sep=comma", CSV + "1,2,3,4\n", "do not fit its header"),
+        ("t.csv", CSV + "1,2,3,4\n", "Line 202 .* has 4 cells, and its header has 3"),
+        ("t.csv:sep=comma", CSV + "1,2,3,4\n", "Line 202 .* has 4 cells, and its header has 3"),
         ("t.csv", HOUSES.to_csv(index=False, header=False), "header=false"),
-        ("t.csv", "a;b\n" + "987;1\n1.234;2\n" * 50, "1.234 .* two ways.*thousands=point"),
-        ("t.csv:decimal=comma", "a;b\n" + "987;1\n1.234;2\n" * 50, "row 2 has '1.234'"),
-        ("t.csv:thousands=comma", SPREADSHEET, "row 1 has .*decimal=comma"),
+        ("t.csv", "a;b\n" + "987;1\n1.234;2\n" * 50, "line 3 has '1.234'.* two ways.*decimal="),
+        ("t.csv", "a;b\n" + "987;1\n" * 5000 + "1.234;2\n", "line 5,002 has '1.234'.* two ways"),
+        ("t.csv", "a;b\n" + "987;1\n1,234;2\n" * 50, "'1,234'.* two ways"),
+        ("t.jsonl", '{"a": "987", "b": 1}\n{"a": "1.234", "b": 2}\n' * 50, "two ways"),
+        ("t.csv:decimal=comma", CSV, "line 2 has .*decimal comma"),
+        ("t.csv", with_cell("area", "12,5"), "line 8 has '12,5'"),
+        ("t.csv", CSV.replace("town", "town,state"), "Most rows .* fewer cells"),
+        ("t.jsonl", '{"a": 1, "b": 2}\n{"a": 1, "b"\n', "line 2 is not a JSON record"),
+        ("t.csv:thousands=comma", SPREADSHEET, "line 2 has .*decimal point"),
         ("t.jsonl", '{"b": 1, "y": 1}\n{"a": 1, "b": 2, "y": 2}\n' * 99, "target=KEY"),
-        ("t.csv", CSV + CSV, "row 201 has 'price'"),
+        ("t.csv", CSV + CSV, "Line 202 .* repeats its header"),
         ("t.csv", f"{CSV}1,Total,{HOUSES.price.sum()}\n", "is a total.*footer=1"),
-        ("t.csv", with_cell("area", "#DIV/0!"), "'area'.* row 7 has '#DIV/0!'.*missing="),
-        ("t.csv", with_cell("area", "inf"), "row 7 is infinite"),
+        ("t.csv", with_cell("area", "#DIV/0!"), "'area'.* line 8 has '#DIV/0!'.*missing="),
+        ("t.csv", with_cell("area", "inf"), "line 8 .* is infinite"),
         ("t.csv", HOUSES.assign(town="01/02/2024"), "01/02/2024.*date_format="),
         ("t.csv", CSV.replace("area", "price"), "several columns named 'price'"),
         ("t.csv", CSV.encode("cp1252"), "encoding=cp1252"),
@@ -169,6 +199,206 @@ def test_bad_files_name_their_cause(spec, content, message):
         load(spec, content)
 
 
+def rows_of(task):
+    return sum(len(split["y"]) for split in task.data.values())
+
+
+def save(suffix, table):
+    """Returns the contents of a file with that ending."""
+    if suffix == "parquet":
+        return table.to_parquet()
+    if suffix == "jsonl":
+        return table.to_json(orient="records", lines=True)
+    return table.to_csv(index=False, sep="\t" if suffix == "tsv" else ",")
+
+
+EVERY_FORMAT = pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
+
+
+def test_one_late_cell_settles_the_marks_of_its_whole_column():
+    rent = [*range(300, 1500, 2), 1_234_567]
+    text = "area;rent\n" + "".join(f"{r * 3};{r:,}\n".replace(",", ".") for r in rent)
+    clean = pd.DataFrame({"area": np.multiply(rent, 3), "rent": rent})
+    assert load("t.csv", text).data_digest() == load("clean.csv", clean).data_digest()
+
+
+@pytest.mark.parametrize("sep", ",\t;")
+@pytest.mark.parametrize(
+    "quotes",
+    [
+        {(100, 1): '"great', (150, 1): 'screen is 15"'},
+        {(100, 1): '"great', (101, 1): '15"'},
+        {(100, 1): '"', (101, 1): '"'},
+        {(100, 1): '"great', (150, 0): '15"'},
+        {(100, 1): '"great', (150, 1): '"Bonn"'},
+        {(100, 1): '"great'},
+        {(100, 1): '"great" value'},
+        {(5, 1): '"two\r lines"', (101, 1): '"great', (150, 1): '15"'},
+    ],
+)
+def test_a_stray_quote_is_refused_with_its_line(quotes, sep):
+    rows = [line.split(",") for line in CSV.splitlines()]
+    for (row, column), cell in quotes.items():
+        rows[row][column] = cell
+    line = 103 if (5, 1) in quotes else 101
+    with pytest.raises(MetaoptError, match=f"ine {line} .*quotes=false"):
+        load("t.csv", "\n".join(map(sep.join, rows)))
+
+
+def test_cells_that_span_lines_are_read_even_if_a_few_look_like_rows():
+    notes = ["Fine.\nThanks", "Bad, sadly.\n\nNo, never, again"] * 99 + ["Well, yes\nand no"] * 2
+    assert rows_of(load("t.csv", pd.DataFrame({"note": notes, "y": HOUSES.price}))) == 200
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("area", "csv"), ("price", "jsonl")])
+@pytest.mark.parametrize(
+    ("share", "spell"),
+    [
+        (0.01, lambda x: "unknown"),
+        (0.9, lambda x: "-"),
+        (0.3, lambda x: "abcdefghijklmnopqrstuvwxyz"[int(x) % 26] * 2),
+        (0.6, lambda x: f"see note {x:.0f}"),
+        (0.5, lambda x: f"<{x}"),
+        (1, lambda x: f"{x}kg"),
+        (1, lambda x: f"{x:.0f} square metres"),
+        (1, lambda x: f"{x} m²"),
+        (1, lambda x: f"USD {x:.0f}"),
+        (1, lambda x: f"about {x:.1f}"),
+        (1, lambda x: f"₹{x:,}"),
+    ],
+)
+def test_numbers_among_other_text_are_refused_whatever_the_share(share, spell, name, suffix):
+    column = [spell(x) if row < 200 * share else str(x) for row, x in enumerate(HOUSES[name])]
+    with pytest.raises(MetaoptError, match=f"'{name}'.* not a plain number.*missing="):
+        load(f"t.{suffix}", save(suffix, HOUSES.assign(**{name: column})))
+
+
+def test_words_and_codes_may_hold_digits():
+    letters = RNG.choice(list("ABCDEFGHIJKLMNOPQRSTUVWXYZ"), 200)
+    table = pd.DataFrame(
+        {
+            "drive": RNG.choice(["4", "f", "r"], 200),
+            "class": RNG.choice(["1st", "2nd", "3rd"], 200),
+            "age": RNG.choice(["<25", "25-35", ">35"], 200),
+            "store": [f"store {row % 30}" for row in range(200)],
+            "rating": RNG.choice(["Good", "Average", "Total loss"], 200),
+            "ticket": [
+                f"{c}/{n}" if n % 3 == 0 else n for c, n in zip(letters, HOUSES.price, strict=True)
+            ],
+            "address": [f"{row} Main Street" for row in range(200)],
+            "price": HOUSES.price,
+        }
+    )
+    line = tasks.describe(load("t.csv", table))
+    assert "42 features from 5 columns (5 categorical), without ticket (free text), address" in line
+
+
+def with_summary(place, label, statistic, rows=slice(None)):
+    row = HOUSES[rows][["area", "price"]].agg([statistic]).round().assign(town=label)
+    return pd.concat([HOUSES[:place], row, HOUSES[place:]])[list(HOUSES)].reset_index(drop=True)
+
+
+@EVERY_FORMAT
+@pytest.mark.parametrize(
+    ("place", "label", "statistic", "rows"),
+    [
+        (0, "Total", "sum", slice(None)),
+        (77, "Bonn", "sum", slice(None)),
+        (200, "Average", "mean", slice(None)),
+        (9, "median", "median", slice(None)),
+        (50, "Subtotal", "sum", slice(50)),
+        (150, "North, total:", "sum", slice(150, None)),
+    ],
+)
+def test_a_summary_row_is_refused_anywhere(place, label, statistic, rows, suffix):
+    number = place + (2 if suffix.endswith("sv") else 1)
+    with pytest.raises(MetaoptError, match=f" {number} is a total or an average"):
+        load(f"t.{suffix}", save(suffix, with_summary(place, label, statistic, rows)))
+
+
+COUNTERS = {
+    "from 0": np.arange(200),
+    "from 1001, as floats": np.arange(1001.0, 1201),
+    "downwards": np.arange(200, 0, -1),
+    "shuffled": RNG.permutation(200),
+    "filtered": np.sort(RNG.permutation(300)[:200]),
+    "with a copied row": np.r_[7, 1:200],
+}
+
+
+@EVERY_FORMAT
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_a_row_counter_is_no_feature(counter, suffix):
+    table = HOUSES.assign(Nr=COUNTERS[counter])[["area", "Nr", "town", "price"]]
+    task = load(f"t.{suffix}", save(suffix, table))
+    assert task.data_digest() == load("clean.csv", CSV).data_digest()
+    assert "without Nr (row counter)" in task.dataset.about
+
+
+def test_a_row_counter_is_used_only_on_request():
+    table, clean = HOUSES.assign(t=range(200)), load("clean.csv", CSV)
+    assert load("t.csv", table).data_digest() == clean.data_digest()
+    assert "target 't'" in tasks.describe(load("t.csv:target=t", table))
+    assert load("t.csv:target=price,numeric=t", table).dataset.shape == (5,)
+    assert load("t.csv:target=price", HOUSES.assign(t=range(1801, 2001))).dataset.shape == (5,)
+    with pytest.raises(MetaoptError, match=r"last column .* row counter.*target="):
+        load("t.csv", HOUSES.assign(rank=COUNTERS["shuffled"]))
+
+
+def test_a_row_counter_in_an_npz_is_no_feature():
+    task = load("a.npz", {"x": np.c_[np.arange(400), X], "y": X[:, 0]})
+    assert "3 features in x, without column 0 (row counter)" in tasks.describe(task)
+
+
+@pytest.mark.parametrize("first", ["A1,B1,12,1", "A1,B1,1,1", "A1,B9,?,1", "A1,B1,C1,D1"])
+def test_a_file_without_a_header_gets_the_advice_that_keeps_every_row(first):
+    numbers = ("C{},D{}" if "C" in first else "{},{}").format
+    rows = [f"A{n % 3},B{n % 2},{numbers(n % 13, n % 2)}" for n in range(99)]
+    text = "\n".join([first, *rows])
+    with pytest.raises(MetaoptError, match="header=false if it is data"):
+        load("t.csv", text)
+    assert rows_of(load("t.csv:header=false", text)) == 100
+
+
+def test_a_header_may_be_of_any_length():
+    names = [f"{'gene' * 300}{index}" for index in range(120)]
+    table = pd.DataFrame(RNG.normal(size=(10, 120)), columns=names)
+    assert load("t.csv:batch_size=4", table).dataset.shape == (119,)
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y %H:%M", "%d.%m.%Y", "%d %b %Y"])
+def test_dates_are_read_if_only_one_form_fits_them_all(form):
+    dates = pd.Timestamp("2020-01-02") + pd.to_timedelta(np.arange(200) ** 2 % 900, "D")
+    clean = load("clean.csv", HOUSES.assign(town=dates))
+    table = HOUSES.assign(town=dates.strftime(form))
+    assert load("t.csv", table).data_digest() == clean.data_digest()
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        (CSV, "format=csv"),
+        (CSV.replace(",", ", "), "format=csv"),
+        (CSV.replace(",", "\t"), "format=csv"),
+        (CSV.replace(",", "|"), "format=csv"),
+        (SPREADSHEET, "format=csv"),
+        (CSV.replace(",", "   "), "format=csv,sep=space"),
+        (save("jsonl", HOUSES), "format=jsonl"),
+    ],
+    ids=range(7),
+)
+def test_a_table_in_a_text_file_needs_its_format(content, advice):
+    with pytest.raises(MetaoptError, match=f"option {advice} to predict"):
+        load("t.txt", content)
+    assert load(f"t.txt:{advice}", content).data_digest() == load("clean.csv", CSV).data_digest()
+    assert "characters" in load("t.txt:format=text", content).dataset.about
+
+
+@pytest.mark.parametrize("line", ["Hello, world; and so on,", "\tLine 17 of the text.", "x = f(y)"])
+def test_prose_is_no_table(line):
+    assert "characters" in load("t.txt", f"{line}\n" * 200).dataset.about
+
+
 def test_columns_of_a_real_table():
     days, age = RNG.integers(0, 900, 200), np.where(X[:200, 0] > 1, np.nan, X[:200, 1])
     dates = pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D")
@@ -197,7 +427,7 @@ def test_columns_of_a_real_table():
 
 def test_only_the_commonest_categories_get_a_feature():
     names = [f"n{i % 300}" for i in range(3000)] + ["common"] * 500
-    x = load("t.csv", pd.DataFrame({"name": names, "y": range(3500)})).data["train"]["x"]
+    x = load("t.csv", pd.DataFrame({"name": names, "y": np.arange(3500) / 2})).data["train"]["x"]
     assert x.shape[1] == 100 and x.sum(0).argmax() == 0 and set(x.sum(1)) == {0, 1}
 
 
@@ -253,11 +483,13 @@ def test_files_keep_the_digests_of_release_1():
         "labels.npz": {"x": x, "y": rng.randint(1, 11, 400)},
         "targets.npz": {"x": x.reshape(400, 2, 2).astype("float32"), "y": rng.randn(400)},
         "a.txt": TEXT,
+        "t.csv": CSV,
     }
     assert [load(*item).data_digest() for item in contents.items()] == [
         "14ff4281cabad66e",
         "bfad1b010f75af25",
         "2196c7af01f60802",
+        "300a072ef65a7de2",
     ]
 
 
@@ -293,7 +525,7 @@ def test_a_large_npz_is_refused_from_its_headers():
 
 def test_a_large_table_is_refused_from_its_first_rows(monkeypatch):
     monkeypatch.setattr(reading, "_CELLS_AT_ONCE", 1000)
-    monkeypatch.setattr(reading, "_MOST_CELLS", 100_000)
+    monkeypatch.setitem(reading._MOST, "cells", 100_000)
     with pytest.raises(MetaoptError, match="cells; a table has at most 100,000"):
         load("t.csv", CSV[: CSV.index("\n") + 1] + "1,a,2\n" * 20_000 + "1,2,3,4\n" * 20_000)
 

@@ -28,7 +28,7 @@ _NOT_READ = {
 
 
 def from_file(path: Path, options: dict[str, Any]) -> TaskFamily:
-    """`options` say how to read the file, or are those of a built-in task."""
+    """Makes the task. `options` say how to read the file, or are those of a built-in task."""
     form = lookup("format", options.get("format") or _format_of(path), _FORMATS)
     reading = ["format", *Options.of_format(form)]
     registry.check_options(path.name, options, [*reading, "width", "batch_size", "varied"])
@@ -37,8 +37,10 @@ def from_file(path: Path, options: dict[str, Any]) -> TaskFamily:
         from metaopt.tasks.from_files import table  # pandas is slow to import
 
         family = table.task(path, form, given)
+    elif form == "npz":
+        family = npz.task(path, given)
     else:
-        family = npz.task(path, given) if form == "npz" else text.task(path)
+        family = text.task(path, may_be_table="format" not in options)
     configured = registry.configure(family, path.name, options, used=reading)
     batch_size = options.get("batch_size", family.batch_size)
     if (rows := checks.count_rows(configured.data["train"])) < batch_size:

@@ -1,30 +1,32 @@
-"""The features that a table's column becomes."""
+"""Turns a table's columns into the inputs of a model."""
 
-import re
+import collections
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from metaopt.tasks.from_files import cells
-from metaopt.tasks.from_files.options import Options
-from metaopt.tasks.from_files.reading import UNNAMED
+from metaopt._util.errors import MetaoptError
+from metaopt.tasks.from_files import mlp
 from metaopt.tasks.from_files.scaling import standardize
+from metaopt.tasks.from_files.targets import FEW
 
 _MOST_CATEGORIES = 100
-_IDENTIFIER = re.compile(rf"(?i:(.*[\W_])?id|index)|.*[a-z]I[dD]|{UNNAMED}.*")
 
 
 class Column(NamedTuple):
+    """A column of the table, ready to be written as features."""
+
     kind: str
-    """`numeric`, `date` or `categorical`; or why it is left out."""
-    values: np.ndarray
-    """Numbers, NaN where empty; or each row's category from 0, and -1 for a rare one."""
+    """It is `numeric`, `date` or `categorical`. Any other kind says why it is left out."""
+    values: np.ndarray = np.empty(0)
+    """Each row has a number (NaN if it is empty), or a category from 0 (-1 if it is rare)."""
     width: int = 0
-    """The features that it becomes."""
+    """The number of features that the column becomes."""
 
     def write(self, out: np.ndarray, train: np.ndarray) -> None:
-        """Fills `out`: one-hot for categories; else standardised, with a flag for empty cells."""
+        """Fills `out` with one-hot categories, or with standardised numbers and an empty flag."""
         if self.kind == "categorical":
             out[:] = self.values[:, None] == np.arange(self.width)
             return
@@ -34,29 +36,45 @@ class Column(NamedTuple):
         out[:, 1:] = is_empty[:, None]
 
 
-def of_column(column: pd.Series, train: np.ndarray, options: Options, where: str) -> Column:
-    """Categories, and whether the column is of any use, follow from the rows `train` alone."""
-    is_forced = column.name in options.categorical
-    if not is_forced and _IDENTIFIER.fullmatch(str(column.name)) and _is_distinct(column):
-        return Column("identifier", np.empty(0))
-    if is_forced:
-        kind, values = "text", cells.as_text(column, where)
-    else:
-        kind, values = cells.read(column, options, where)
-    known = values.iloc[train]
-    if known.nunique(dropna=False) < 2:
-        return Column("constant", np.empty(0))
-    if kind != "text":
-        return Column(kind, values.to_numpy(), 1 + int(known.isna().any()))
-    if not is_forced and known.nunique() > max(known.count() / 2, 20):
-        return Column("free text", np.empty(0))
-    counts = (
-        known.fillna("").value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    )
-    common = counts.index[:_MOST_CATEGORIES]
-    return Column("categorical", common.get_indexer(values.fillna("")), len(common))
+def of_numbers(kind: str, values: np.ndarray, train: np.ndarray) -> Column:
+    if len(np.unique(values[train])) < 2:
+        return Column("constant")
+    return Column(kind, values, 1 + int(np.isnan(values[train]).any()))
 
 
-def _is_distinct(column: pd.Series) -> bool:
-    is_measured = column.dtype.kind == "f" and (column % 1 > 0).any()
-    return not is_measured and column.astype(str).is_unique
+def of_words(words: pd.Series, train: np.ndarray, is_categorical: bool) -> Column:
+    """The categories, and whether the column is of any use, follow from the training rows."""
+    counts = words.iloc[train].value_counts().sort_index()
+    filled = counts.drop("", errors="ignore")
+    if len(counts) < 2:
+        return Column("constant")
+    if not is_categorical and len(filled) > max(filled.sum() / 2, FEW):
+        return Column("free text")
+    common = counts.sort_values(ascending=False, kind="stable").index[:_MOST_CATEGORIES]
+    return Column("categorical", common.get_indexer(words), len(common))
+
+
+def joined(path: Path, columns: dict[str, Column], train: np.ndarray) -> tuple[np.ndarray, str]:
+    """Returns the inputs, and a description of them."""
+    used = [column for column in columns.values() if column.width]
+    left_out = mlp.listed([f"{name} ({c.kind})" for name, c in columns.items() if not c.width])
+    if not used:
+        raise MetaoptError(
+            f"{path} has no column that can serve as a feature: {left_out}. The option "
+            "numeric=NAME or categorical=NAME keeps a column."
+        )
+    rows, ends = len(used[0].values), np.cumsum([column.width for column in used])
+    if rows * ends[-1] > mlp.MOST_NUMBERS:
+        widest = max(columns, key=lambda name: columns[name].width)
+        raise MetaoptError(
+            f"{path} gives {rows:,} rows of {ends[-1]:,} features, more than "
+            f"{mlp.MOST_NUMBERS:,} numbers. drop={widest} would save {columns[widest].width} "
+            f"features. {mlp.TOO_LARGE}"
+        )
+    x = np.empty((rows, ends[-1]), np.float32, order="F")
+    for column, end in zip(used, ends, strict=True):
+        column.write(x[:, end - column.width : end], train)
+    kinds = collections.Counter(column.kind for column in used)
+    listed = ", ".join(f"{count:,} {kind}" for kind, count in sorted(kinds.items(), reverse=True))
+    about = f"{ends[-1]:,} features from {len(used):,} columns ({listed})"
+    return x, about + (f", without {left_out}" if left_out else "")

@@ -12,7 +12,7 @@ from metaopt.tasks.from_files.targets import Target
 from metaopt.tasks.supervised import Supervised
 
 MOST_NUMBERS = 200_000_000
-"""Of a data set that is held in memory: 800 MB as float32."""
+"""The most numbers in a data set that is held in memory, which is 800 MB as float32."""
 TOO_LARGE = "Use part of it, or stream it with metaopt.tasks.from_arrays."
 _MOST_NAMES_SHOWN = 6
 
@@ -20,7 +20,7 @@ _MOST_NAMES_SHOWN = 6
 def task(
     path: Path, x: np.ndarray, y: Target, rows: dict[str, np.ndarray], inputs: str, target: str
 ) -> Supervised:
-    """`rows` has each split's row numbers. `inputs` and `target` are for the description."""
+    """Makes the task. `rows` has each split's row numbers; `inputs` and `target` describe it."""
     splits = {split: {"x": x[part], "y": y.values[part]} for split, part in rows.items()}
     if y.classes:
         outputs, about = y.classes, f"{y.classes:,} classes"

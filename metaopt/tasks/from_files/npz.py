@@ -11,7 +11,7 @@ import numpy as np
 from metaopt._util.errors import MetaoptError
 from metaopt.tasks import checks, datasets
 from metaopt.tasks.base import SPLITS
-from metaopt.tasks.from_files import mlp, targets
+from metaopt.tasks.from_files import counters, mlp, targets
 from metaopt.tasks.from_files.options import Options
 from metaopt.tasks.from_files.scaling import standardize
 from metaopt.tasks.supervised import Supervised
@@ -37,7 +37,11 @@ def task(path: Path, options: Options) -> Supervised:
         _joined(path, {key: arrays[key] for key in own}) for own in zip(*keys.values(), strict=True)
     )
     rows = _rows_of_splits({split: len(arrays[key]) for split, (key, _) in keys.items()})
-    del arrays
+    first = arrays[keys["train"][0]]
+    if first.ndim == 2 and 0 < len(found := counters.columns_of(first)) < x.shape[1]:
+        x = np.delete(x, found, axis=1)
+        unused = [f"column {index} (row counter)" for index in found] + unused
+    del arrays, first
     y_name = keys["train"][1]
     target = _numbered_classes(y) if options.kind != "numbers" else None
     target = target or targets.read(y, options.kind, f"{y_name} in {path}")
@@ -53,7 +57,7 @@ def task(path: Path, options: Options) -> Supervised:
 
 
 def _numbered_classes(y: np.ndarray) -> targets.Target | None:
-    """Integers that are class numbers as they stand, even if a few classes have no row."""
+    """Returns integers as class numbers, if they serve as they stand, even with a few gaps."""
     if y.dtype.kind not in "biu" or y.shape[1] > 1 or y.min() < 0:
         return None
     classes, used = int(y.max()) + 1, len(np.unique(y))
@@ -63,7 +67,7 @@ def _numbered_classes(y: np.ndarray) -> targets.Target | None:
 
 
 def _joined(path: Path, arrays: dict[str, np.ndarray]) -> np.ndarray:
-    """The splits' arrays one after another, with flat rows."""
+    """Returns the splits' arrays one after another, with flat rows."""
     flat = [array.reshape(len(array), -1) for array in arrays.values()]
     if len({(array.shape[1], array.dtype.kind in "SU") for array in flat}) > 1:
         listed = ", ".join(f"{key} is {a.dtype} of shape {a.shape}" for key, a in arrays.items())
@@ -86,7 +90,7 @@ def _rows_of_splits(counts: dict[str, int]) -> dict[str, np.ndarray]:
 
 
 def _read(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, np.ndarray], list[str]]:
-    """The keys of x and y for each split, the arrays that they name, and all other keys."""
+    """Returns the keys of x and y for each split, the arrays that they name, and all other keys."""
     if not zipfile.is_zipfile(path):
         problem = "empty" if path.stat().st_size == 0 else "cut, or not an .npz file"
         raise MetaoptError(f"{path} is {problem}. Write it with numpy.savez(path, x=x, y=y).")
@@ -108,7 +112,7 @@ def _read(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, np.ndarray]
 
 
 def _bytes_needed(archive: zipfile.ZipFile, key: str) -> int:
-    """From the header alone: the array as it is stored, or as float32 if that is more."""
+    """Reads from the header the array's size as it is stored, or as float32 if that is more."""
     with archive.open(f"{key}.npy") as file:
         is_first_version = np.lib.format.read_magic(file) == (1, 0)
         read = (

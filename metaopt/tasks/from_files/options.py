@@ -11,60 +11,79 @@ _CHARACTERS = {"comma": ",", "point": ".", "semicolon": ";", "tab": "\t", "space
 _CHARACTERS |= {character: character for character in _CHARACTERS.values()}
 _CHARACTERS |= {"apostrophe": "'"}
 
-_OF_COLUMNS = ("kind", "target", "drop", "categorical", "date_format")
-_OF_CSV = ("sep", "decimal", "thousands", "encoding", "missing", "header", "skip", "footer")
+_LISTS = ("target", "drop", "categorical", "numeric", "missing")
+_OF_TABLES = (*_LISTS, "kind", "date_format", "decimal", "thousands")
+_OF_CSV = ("sep", "quotes", "encoding", "header", "skip", "footer")
 
 
 @dataclasses.dataclass
 class Options:
+    """What the user says about a data file. None leaves a choice to the file's contents."""
+
     kind: str | None = None
-    """Whether the target is `classes` or `numbers`. Default: as its values suggest."""
+    """The target is `classes` or `numbers`."""
     target: tuple[str, ...] = ()
-    """The columns to predict. Default: the last."""
+    """The columns to predict. The default is the last."""
     drop: tuple[str, ...] = ()
+    """The columns to leave out."""
     categorical: tuple[str, ...] = ()
-    """Columns that are categories, whatever they look like."""
-    date_format: str | None = None
-    """For dates that are not ISO 8601, as `strptime` writes it."""
-    sep: str | None = None
-    decimal: str | None = None
-    thousands: str | None = None
-    encoding: str = "utf-8-sig"
+    """The columns that are categories, whatever they look like."""
+    numeric: tuple[str, ...] = ()
+    """The columns that are features, although they look like row counters or identifiers."""
     missing: tuple[str, ...] = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?")
-    """What stands for an empty cell."""
+    """The texts that stand for an empty cell."""
+    date_format: str | None = None
+    """The form of dates that are not ISO 8601, as `strptime` writes it."""
+    decimal: str | None = None
+    """The decimal mark."""
+    thousands: str | None = None
+    """The mark between thousands. A point or a comma makes the other one the decimal mark."""
+    sep: str | None = None
+    """The character between cells."""
+    quotes: bool | None = None
+    """Whether quotes enclose cells, or are plain characters."""
+    encoding: str = "utf-8-sig"
+    """The encoding of the file."""
     header: bool | None = None
-    """Whether the first row names the columns. Default: yes, unless that is in doubt."""
+    """Whether the first row names the columns."""
     skip: int = 0
-    """Lines above the header."""
+    """The number of lines above the header."""
     footer: int = 0
-    """Rows below the data."""
+    """The number of rows below the data."""
+
+    @property
+    def named_columns(self) -> tuple[str, ...]:
+        """The columns that the options name, apart from the target."""
+        return *self.drop, *self.categorical, *self.numeric
 
     @staticmethod
     def of_format(form: str) -> tuple[str, ...]:
-        others = {"text": (), "npz": ("kind",), "parquet": _OF_COLUMNS, "jsonl": _OF_COLUMNS}
-        return others.get(form, _OF_COLUMNS + _OF_CSV)
+        """Returns the names of the options that apply to a format."""
+        others = {"text": (), "npz": ("kind",), "parquet": _OF_TABLES, "jsonl": _OF_TABLES}
+        return others.get(form, _OF_TABLES + _OF_CSV)
 
     def __post_init__(self) -> None:
-        for name in ("target", "drop", "categorical", "missing"):
+        for name in _LISTS:
             value: Any = getattr(self, name)
             listed = value if isinstance(value, tuple) else [value]
             setattr(self, name, tuple(dict.fromkeys(map(str, listed))))
         for name in ("sep", "decimal", "thousands"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, lookup(f"value of {name}:", value, _CHARACTERS))
-        if self.thousands == (self.decimal or "."):
-            raise MetaoptError(
-                "decimal and thousands must differ, as in decimal=comma,thousands=point."
-            )
+        self.decimal = self.decimal or {".": ",", ",": "."}.get(self.thousands or "")
+        if self.decimal and (self.decimal not in ".," or self.decimal == self.thousands):
+            raise MetaoptError("decimal must be point or comma, and differ from thousands.")
         for name in ("skip", "footer"):
             allowed = "a whole number from 0 to 10,000"
             check_number(name, getattr(self, name), allowed, lambda x: x in range(10_001))
         if self.kind is not None:
             self.kind = lookup("kind", self.kind, {"classes": "classes", "numbers": "numbers"})
-        if self.header is not None:
-            check_flag("header", self.header)
+        for name in ("header", "quotes"):
+            if getattr(self, name) is not None:
+                check_flag(name, getattr(self, name))
         try:
-            self.encoding = codecs.lookup(str(self.encoding)).name
+            name = codecs.lookup(str(self.encoding)).name
+            self.encoding = "utf-8-sig" if name == "utf-8" else name
         except LookupError:
             raise MetaoptError(
                 f"Unknown encoding {self.encoding!r}. Try cp1252 or utf-16."

@@ -1,4 +1,4 @@
-"""Numbers in any unit, brought to one scale."""
+"""Brings numbers in any unit to one scale."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ import numpy as np
 def standardize(
     array: np.ndarray, train: np.ndarray | slice, padded_above: float = np.inf
 ) -> np.ndarray:
-    """Each column with mean 0 and deviation 1 over the rows `train`, in any unit.
+    """Gives each column mean 0 and deviation 1 over the rows `train`, in any unit.
 
     Deviations above `padded_above` get 1e-8 added, as the arrays behind stored digests had.
     """

@@ -1,6 +1,6 @@
 """An MLP that predicts one column of a table from the others."""
 
-import collections
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,77 +8,106 @@ import pandas as pd
 
 from metaopt._util.errors import MetaoptError, unknown
 from metaopt.tasks import datasets
-from metaopt.tasks.from_files import cells, features, mlp, reading, targets
+from metaopt.tasks.from_files import cells, counters, features, mlp, reading, summaries, targets
 from metaopt.tasks.from_files.options import Options
 from metaopt.tasks.from_files.scaling import standardize
 from metaopt.tasks.supervised import Supervised
 
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|index)|.*[a-z]I[dD]|Unnamed: .*")
+_ROW_NAMES = ("rownames", "row.names", "__index_level_0__")
+
 
 def task(path: Path, form: str, options: Options) -> Supervised:
-    table = reading.read(path, form, options)
-    for name in (*options.target, *options.drop, *options.categorical):
+    table = dict(reading.read(path, form, options).items())
+    for name in (*options.target, *options.named_columns):
         if name not in table:
-            raise unknown(f"column of {path}:", name, table.columns)
-    table = table.drop(columns=list(set(options.drop) - set(options.target)))
-    names = list(options.target or table.columns[-1:])
-    if len(table.columns) <= len(names):
+            raise unknown(f"column of {path}:", name, table)
+    dropped = [table.pop(name) for name in options.drop if name not in options.target]
+    for name, column in table.items():
+        is_typed = column.dtype.kind in "biufmM" or column.dtype == "category"
+        if form in ("jsonl", "parquet") and not is_typed:
+            table[name] = cells.as_text(column, path)
+    texts = [c for n, c in table.items() if c.dtype == cells.TEXT and n not in options.categorical]
+    options.decimal = options.decimal or cells.decimal_mark(texts, path)
+    numbers = {name: cells.numbers(column, options.decimal) for name, column in table.items()}
+    unfit = {name: _unfit(column, numbers[name], options) for name, column in table.items()}
+    names = options.target or _default_target(path, numbers, unfit)
+    if len(table) <= len(names):
         raise MetaoptError(
             f"{path} has no column besides its target, and a task needs features. For a language "
             "model of the file, add the option format=text."
         )
 
-    y = pd.concat([_target_values(path, table[name], options) for name in names], axis=1).dropna()
+    y = pd.concat([_target(path, table[name], numbers[name], options) for name in names], axis=1)
+    used = y.notna().all(axis=1).to_numpy()
     target_name = ", ".join(map(repr, names))
-    if len(y) < 3:
-        raise MetaoptError(f"{path} has {len(y)} rows with a value of {target_name}: too few.")
+    if used.sum() < 3:
+        raise MetaoptError(f"{path} has {used.sum()} rows with a value of {target_name}: too few.")
+    measured = {n: v for n, v in numbers.items() if not unfit[n] and n not in options.categorical}
+    labels = [c for c in texts if np.isnan(numbers[c.name]).any()]
+    labels += [cells.as_text(c, path) for c in dropped if pd.api.types.is_string_dtype(c)]
+    summaries.check(path, labels, pd.DataFrame(measured, y.index), used)
     is_text = any(dtype.kind != "f" for dtype in y.dtypes)
-    values = (y.astype(str) if is_text else y).to_numpy()
+    values = (y[used].astype(str) if is_text else y[used]).to_numpy()
     target = targets.read(values, options.kind, f"The target {target_name} of {path}")
-    rows = datasets.split_rows(len(y))
+    rows = datasets.split_rows(len(values))
     if not target.classes:
         target = target._replace(values=standardize(target.values, rows["train"]))
-    if unlabelled := len(table) - len(y):
-        target_name += f" (empty in {unlabelled:,} rows, which are left out)"
-        table = table.loc[y.index]
-    x, inputs = _features(path, table.drop(columns=names), rows["train"], options)
-    del table
+    if not used.all():
+        target_name += f" (empty in {(~used).sum():,} rows, which are left out)"
+
+    def feature(name: str) -> features.Column:
+        column, own = table.pop(name)[used], numbers.pop(name)[used]
+        if reason := _unfit(column, own, options) or unfit[name]:
+            return features.Column(reason)
+        if name in options.categorical:
+            return features.of_words(cells.as_text(column, path), rows["train"], True)
+        kind, values = cells.read(column, own, options, path)
+        if isinstance(values, pd.Series):
+            return features.of_words(values, rows["train"], False)
+        return features.of_numbers(kind, values, rows["train"])
+
+    columns = {name: feature(name) for name in unfit if name not in names}
+    x, inputs = features.joined(path, columns, rows["train"])
     return mlp.task(path, x, target, rows, inputs, target_name)
 
 
-def _where(path: Path, name: object) -> str:
-    return f"the column {name!r} of {path}"
+def _unfit(column: pd.Series, numbers: np.ndarray, options: Options) -> str | None:
+    """Says why a column only tells the rows apart, if it does and the user has not asked for it."""
+    name = str(column.name)
+    if name in (*options.target, *options.categorical, *options.numeric):
+        return None
+    if name in _ROW_NAMES:
+        return "identifier"
+    if _IDENTIFIER.fullmatch(name) and not (numbers > np.floor(numbers)).any():
+        is_index = name.startswith("Unnamed") and np.isfinite(numbers).all()  # it may start again
+        if is_index or column.astype(str).is_unique:
+            return "identifier"
+    return "row counter" if counters.is_counter(numbers) else None
 
 
-def _target_values(path: Path, column: pd.Series, options: Options) -> pd.Series:
+def _default_target(
+    path: Path, numbers: dict[str, np.ndarray], unfit: dict[str, str | None]
+) -> tuple[str, ...]:
+    """Returns the name of the last column that does not number the rows."""
+    for name in reversed(unfit):
+        if not unfit[name]:
+            return (name,)
+        if unfit[name] == "row counter" and (np.diff(numbers[name]) != 1).any():
+            break  # it could be a rank to predict
+    raise MetaoptError(
+        f"The last column of {path} has a different whole number in each row, like a row counter. "
+        "Say what to predict with the option target=NAME."
+    )
+
+
+def _target(path: Path, column: pd.Series, numbers: np.ndarray, options: Options) -> pd.Series:
+    """Returns the target's numbers or words, with a null where a row has none."""
     is_classes = options.kind == "classes" or column.name in options.categorical
     if is_classes and column.dtype.kind not in "biuf":
-        return cells.as_text(column, _where(path, column.name))
-    return cells.read(column, options, _where(path, column.name))[1]
-
-
-def _features(
-    path: Path, table: pd.DataFrame, train: np.ndarray, options: Options
-) -> tuple[np.ndarray, str]:
-    """The inputs, and a description of them."""
-    read = {
-        name: features.of_column(table[name], train, options, _where(path, name)) for name in table
-    }
-    used = [column for column in read.values() if column.width]
-    left_out = mlp.listed([f"{name} ({c.kind})" for name, c in read.items() if not c.width])
-    if not used:
-        raise MetaoptError(f"{path} has no column that can serve as a feature: {left_out}.")
-    ends = np.cumsum([column.width for column in used])
-    if len(table) * ends[-1] > mlp.MOST_NUMBERS:
-        widest = max(read, key=lambda name: read[name].width)
-        raise MetaoptError(
-            f"{path} gives {len(table):,} rows of {ends[-1]:,} features, more than "
-            f"{mlp.MOST_NUMBERS:,} numbers. drop={widest} would save {read[widest].width} "
-            f"features. {mlp.TOO_LARGE}"
-        )
-    x = np.empty((len(table), ends[-1]), np.float32, order="F")
-    for column, end in zip(used, ends, strict=True):
-        column.write(x[:, end - column.width : end], train)
-    kinds = collections.Counter(column.kind for column in used)
-    listed = ", ".join(f"{count:,} {kind}" for kind, count in sorted(kinds.items(), reverse=True))
-    about = f"{ends[-1]:,} features from {len(used):,} columns ({listed})"
-    return x, about + (f", without {left_out}" if left_out else "")
+        values: np.ndarray | pd.Series = cells.as_text(column, path)
+    else:
+        values = cells.read(column, numbers, options, path)[1]
+    if isinstance(values, pd.Series):
+        return values.mask(values == "")
+    return pd.Series(values, column.index)
