@@ -144,6 +144,23 @@ def test_each_file_imports_its_own_neighbours(files, tmp_path):
     assert write_project(tmp_path / "a", "c", files)() == "c"  # only a neighbour was edited
 
 
+def test_a_function_in_a_file_gets_the_options_that_it_names(tmp_path):
+    code = "import metaopt\ndef make(width=1):\n return metaopt.tasks.get('quadratic', width=width)"
+    (tmp_path / "my.py").write_text(code)
+    (task,) = tasks.from_spec(f"{tmp_path}/my.py:make:width=2,loss_scale=3")
+    assert tasks.describe(task).endswith("augmented; 64 parameters")
+    with pytest.raises(MetaoptError, match=r"Calling .* failed: width must be"):
+        tasks.from_spec(f"{tmp_path}/my.py:make:width=-1")
+
+
+def test_augmentation_keeps_what_a_task_states():
+    task = make()
+    task.metric, task.scale_axes, task.higher_is_better = "score", {"width": 3}, {"score": True}
+    varied = tasks.augment(task, loss_scale=2)
+    assert (varied.metric, varied.scale_axes) == ("score", {"width": 3})
+    assert varied.representative().higher_is_better == {"score": True}
+
+
 def test_a_file_gets_no_module_of_another_folder(tmp_path):
     files = {"my.py": "from only_here import value", "only_here.py": "value = VALUE"}
     assert write_project(tmp_path / "a", 1, files) == 1

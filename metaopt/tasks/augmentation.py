@@ -1,4 +1,4 @@
-"""Augmentation: makes any family more varied, in ways that an optimizer should not mind."""
+"""Makes any family more varied, in ways that an optimizer should not mind."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from metaopt._rules.facts import Facts
 from metaopt._util.errors import (
     check_decay,
     check_non_negative,
@@ -14,27 +15,28 @@ from metaopt._util.errors import (
     check_positive,
     construct,
 )
-from metaopt._util.facts import Facts
 from metaopt._util.trees import Tree
 from metaopt.tasks.base import LossOutput, Task, TaskFamily
 
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """Limits. Members are sampled up to them; the representative member sits at them."""
+    """The limits of variation. Members are sampled up to them; the representative is at them."""
 
     weight_scale: float = 1.0
-    """Weights are stored multiplied by a factor between its inverse and it."""
+    """All weights are stored multiplied by one factor, between 1 / this and this."""
     tensor_scale: float = 1.0
-    """The same, with a factor for each tensor."""
+    """Each tensor is stored multiplied by its own factor, between 1 / this and this."""
     loss_scale: float = 1.0
+    """The loss is multiplied by a factor between 1 / this and this."""
     gradient_noise: float = 0.0
-    """Relative to the RMS of each tensor's gradient."""
+    """The deviation of the noise on a gradient, relative to each tensor's RMS gradient."""
     gradient_delay: int = 0
+    """The number of steps by which gradients arrive late."""
     gradient_sparsity: float = 0.0
-    """The share of entries that are set to zero."""
+    """The share of a gradient's entries that are set to zero."""
     batch_fraction: float = 1.0
-    """Not sampled, since it sets a shape."""
+    """The share of each batch that is kept. It is not sampled, since it sets a shape."""
 
     def __post_init__(self) -> None:
         for name in ("weight_scale", "tensor_scale", "loss_scale"):
@@ -51,18 +53,24 @@ class Augmentation:
 
 
 class _Strengths(NamedTuple):
-    """In [-1, 1] for scales, which are powers of their limit; in [0, 1] for the rest."""
+    """How far one member goes towards each limit."""
 
     weight: Any = 1.0
+    """The power of `weight_scale`, from -1 to 1."""
     loss: Any = 1.0
+    """The power of `loss_scale`, from -1 to 1."""
     noise: Any = 1.0
+    """The share of `gradient_noise`."""
     delay: Any = 1.0
+    """The share of `gradient_delay`."""
     sparsity: Any = 1.0
+    """The share of `gradient_sparsity`."""
     tensor_phase: Any = 0.0
+    """A number from 0 to 1 that decides every tensor's own factor."""
 
 
 def augment(family: TaskFamily, **limits: Any) -> TaskFamily:
-    """`family`, varied in ways that a good optimizer should not mind.
+    """Returns `family`, varied in ways that a good optimizer should not mind.
 
     Meta-training samples each variation up to its limit, and a benchmark sits at the limit.
 
@@ -91,7 +99,8 @@ class _Augmented(TaskFamily):
         self.family, self.limits = family, limits
         self.name, self.splits = family.name, family.splits
         self.steps_per_chunk, self.layout = family.steps_per_chunk, family.layout
-        self.num_steps = family.num_steps
+        self.num_steps, self.metric = family.num_steps, family.metric
+        self.scale_axes = family.scale_axes
 
     @property
     def data(self) -> Tree:
@@ -122,11 +131,12 @@ class _Augmented(TaskFamily):
 
 
 class _Member(Task):
-    """Its model state is the inner task's, and the gradients that are waiting out their delay."""
+    """A varied task. Its model state pairs the inner task's with the delayed gradients."""
 
     def __init__(self, inner: Task, limits: Augmentation, strengths: _Strengths) -> None:
         self.inner, self.limits, self.strengths, self.name = inner, limits, strengths, inner.name
         self.layout, self.num_steps = inner.layout, inner.num_steps
+        self.metric, self.higher_is_better = inner.metric, inner.higher_is_better
         self.loss_factor = limits.loss_scale**strengths.loss
 
     def _rescale(self, tree: Tree, power: int, factor: Any = 1.0) -> Tree:

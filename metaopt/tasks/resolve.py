@@ -1,7 +1,9 @@
 """Turns a SPEC into the tasks that it names."""
 
+import inspect
 import os
 from collections.abc import Iterable
+from typing import Any
 
 from metaopt._config import specs, user_code
 from metaopt._util import files
@@ -12,7 +14,7 @@ from metaopt.tasks.checks import check_shapes
 
 
 def families_of(sources: Iterable[files.PathLike | TaskFamily]) -> list[TaskFamily]:
-    """The families, with their data loaded and their shapes checked."""
+    """Returns the families, with their data loaded and their shapes checked."""
     families: list[TaskFamily] = []
     for source in sources:
         if isinstance(source, TaskFamily):
@@ -32,11 +34,12 @@ def families_of(sources: Iterable[files.PathLike | TaskFamily]) -> list[TaskFami
 
 
 def from_spec(spec: str) -> list[TaskFamily]:
-    """The tasks that a SPEC names, as `--tasks` reads it.
+    """Returns the tasks that a SPEC names, as `--tasks` reads it.
 
     Args:
         spec: A task, a suite, `file.py:object`, a table, an `.npz` or a text file, and then any
-            options, as in `houses.csv:target=price,batch_size=32`.
+            options, as in `houses.csv:target=price,batch_size=32`. If the object is a function or
+            a class, it is called with the options that it names, as in `my.py:make:width=128`.
 
     Examples:
         >>> from metaopt import tasks
@@ -49,18 +52,7 @@ def from_spec(spec: str) -> list[TaskFamily]:
     if target.lower() in registry.names():
         return [registry.get(target, **options)]
     if source := specs.python_file(target):
-        found = user_code.load_object(target, "task")
-        members = list(found) if isinstance(found, list | tuple) else [found]
-        if not members or not all(isinstance(member, TaskFamily) for member in members):
-            raise MetaoptError(
-                f"{target} is a {type(found).__name__}, not a task or a list of tasks. "
-                "Make one with metaopt.tasks.from_arrays."
-            )
-        label = source.name + target.rpartition(".py")[2]
-        return [
-            registry.configure(member, label if member.name == Task.name else member.name, options)
-            for member in members
-        ]
+        return _from_python(target, source.name + target.rpartition(".py")[2], options)
     path = files.expand(target)
     if os.path.isfile(path):
         return [from_files.from_file(path, options)]
@@ -69,3 +61,25 @@ def from_spec(spec: str) -> list[TaskFamily]:
     if path.suffix or len(path.parts) > 1:
         raise MetaoptError(f"There is no task file {target!r}.")
     raise unknown("task or suite", target, [*registry.names(), *registry.suite_names()])
+
+
+def _from_python(target: str, label: str, options: dict[str, Any]) -> list[TaskFamily]:
+    found, own = user_code.load_object(target, "task"), {}
+    if callable(found) and not isinstance(found, TaskFamily):
+        parameters = inspect.signature(found).parameters
+        own = {key: value for key, value in options.items() if key in parameters}
+        try:
+            found = found(**own)
+        except Exception as error:  # it is anyone's code
+            cause = "" if isinstance(error, MetaoptError) else f"{type(error).__name__}: "
+            raise MetaoptError(f"Calling {target} failed: {cause}{error}") from error
+    members = list(found) if isinstance(found, list | tuple) else [found]
+    if not members or not all(isinstance(member, TaskFamily) for member in members):
+        raise MetaoptError(
+            f"{target} gives a {type(found).__name__}, not a task or a list of tasks. "
+            "Make one with metaopt.tasks.from_arrays."
+        )
+    return [
+        registry.configure(member, label if member.name == Task.name else member.name, options, own)
+        for member in members
+    ]
