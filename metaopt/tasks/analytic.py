@@ -17,7 +17,7 @@ _LARGEST_QUADRATIC = 8192
 
 
 def quadratic(x: jax.Array, condition: Any) -> jax.Array:
-    """Curvatures from 1 down to 1 / condition, along axes that are not the coordinates'."""
+    """The curvatures fall from 1 to 1 / condition, along randomly rotated axes."""
     rotation = np.linalg.qr(np.random.RandomState(0).randn(x.size, x.size))[0].astype(np.float32)
     curvatures = condition ** -jnp.linspace(0, 1, x.size, dtype=x.dtype)
     return jnp.sum(curvatures * (rotation @ (x - 1)) ** 2) / 2
@@ -41,8 +41,11 @@ class Analytic(TaskFamily):
     """Members differ in difficulty, in the scale of the start, and in the noise on the point."""
 
     function: Callable[[jax.Array, Any], jax.Array]
+    """The loss, as a function of the point and of a condition number that sets its difficulty."""
     size: int
+    """The number of coordinates."""
     width: float = 1.0
+    """The factor on `size`."""
     name: str = "task"
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""A user's data, from whatever library, as trees of NumPy arrays."""
+"""Converts a user's data, from whatever library, to trees of NumPy arrays."""
 
 import itertools
 import sys
@@ -20,7 +20,7 @@ _MOST_UNSIZED_BATCHES = 50_000
 
 
 def is_batches(data: Any) -> bool:
-    """Whether `data` is an iterable of batches, and not itself a tree of arrays."""
+    """Says whether `data` is an iterable of batches, and not itself a tree of arrays."""
     if isinstance(data, list):  # `[x, y]` is a tree, and `[[1, 2], [3, 4]]` is rows
         first = data[0] if data else None
         parts = list(first.values()) if isinstance(first, Mapping) else first
@@ -53,7 +53,7 @@ def as_arrays(tree: Any) -> Tree:
 
 
 def one_pass(source: Iterable[Any], where: str, seed: int = 0) -> Iterator[Tree]:
-    """Copies of the batches, since a loader may fill the same buffer again."""
+    """Yields copies of the batches, since a loader may fill the same buffer again."""
     is_loader = not isinstance(source, Iterator)
     batches = _with_torch_seed(source, seed) if is_loader and "torch" in sys.modules else source
     for number in itertools.count():
@@ -69,7 +69,7 @@ def one_pass(source: Iterable[Any], where: str, seed: int = 0) -> Iterator[Tree]
 
 
 def _with_torch_seed(source: Iterable[Any], seed: int) -> Iterator[Any]:
-    """Shuffling and augmentation repeat in every process, and the user's seed is left alone."""
+    """Seeds a loader, so that its shuffling repeats. The user's own seed is left alone."""
     torch = sys.modules["torch"]
     state, batches = torch.Generator().manual_seed(seed).get_state(), None
     while True:
@@ -84,7 +84,7 @@ def _with_torch_seed(source: Iterable[Any], seed: int) -> Iterator[Any]:
 
 
 def epochs(source: Iterable[Any], where: str) -> Iterator[Tree]:
-    """One pass after another, until a pass is empty. An iterator has only one."""
+    """Yields one pass after another, until a pass is empty. An iterator has only one."""
     for epoch in itertools.count():
         rows = 0
         for batch in one_pass(source, where, seed=epoch):
@@ -95,7 +95,7 @@ def epochs(source: Iterable[Any], where: str) -> Iterator[Tree]:
 
 
 def collect(source: Iterable[Any], where: str) -> Tree:
-    """All the rows of one pass."""
+    """Returns all the rows of one pass, as arrays."""
     try:
         length = len(source)  # type: ignore[arg-type]
     except TypeError:  # also from a DataLoader, whose data set decides

@@ -10,7 +10,7 @@ from metaopt.tasks.checks import count_parameters
 
 
 def describe(family: TaskFamily) -> str:
-    """One line on a task's rows, features, target, model and size. Nothing is compiled.
+    """Returns one line on a task's rows, features, target, model and size. Nothing is compiled.
 
     `train` and `benchmark` print this line before they start, and record it with their results.
 
@@ -28,7 +28,7 @@ def describe(family: TaskFamily) -> str:
 
 
 def show(descriptions: Iterable[str]) -> None:
-    """Prints each once, on the main process's standard error."""
+    """Prints each description once, on the main process's standard error."""
     if processes.is_main_process():
         with contextlib.suppress(BrokenPipeError):  # the first line of progress deals with it
             print(*dict.fromkeys(descriptions), sep="\n", file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ _ROWS = 20_000
 
 
 def _correlated(rng: np.random.RandomState, rows: int, size: int) -> np.ndarray:
-    """Inputs with a decaying spectrum, as real ones have."""
+    """Draws inputs with a decaying spectrum, as real ones have."""
     mixing = rng.randn(size, size) * np.arange(1, size + 1)[:, None] ** -0.6
     return standardize(rng.randn(rows, size) @ mixing)
 
@@ -27,7 +27,7 @@ def _teacher(seed: int, inputs: int, outputs: int, classify: bool, rows: int) ->
 def teacher(
     seed: int, inputs: int, outputs: int, classify: bool = False, rows: int = _ROWS
 ) -> Dataset:
-    """The outputs of a fixed random network."""
+    """The targets are the outputs of a fixed random network."""
     load = functools.partial(_teacher, seed, inputs, outputs, classify, rows)
     return Dataset(f"teacher{seed}", load, (inputs,), outputs)
 
@@ -55,7 +55,7 @@ def _spirals() -> Splits:
 
 
 def _friedman() -> Splits:
-    """The first regression problem of Friedman (1991), without its noise."""
+    """This is the first regression problem of Friedman (1991), without its noise."""
     x = np.random.RandomState(4).rand(_ROWS, 10)
     a, b, c, d, e = x.T[:5]
     y = 10 * np.sin(np.pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e
@@ -63,7 +63,7 @@ def _friedman() -> Splits:
 
 
 def _ratings() -> Splits:
-    """Entries of a low-rank matrix; rows and columns are rare or common by a power law."""
+    """Draws entries of a low-rank matrix, whose rows and columns occur by a power law."""
     rng = np.random.RandomState(5)
     pairs = np.unique((96 * rng.rand(3 * _ROWS, 2) ** 2).astype(np.int32), axis=0)
     left, right = rng.randn(2, 96, 6) * np.geomspace(1, 0.3, 6)
@@ -78,9 +78,8 @@ def _markov() -> Splits:
     thresholds = rng.dirichlet(np.full(16, 0.08), (16, 16)).cumsum(-1)[..., :-1]
     chains = rng.randint(16, size=(_ROWS, 13))
     for at in range(2, 13):
-        chains[:, at] = (rng.rand(_ROWS, 1) > thresholds[chains[:, at - 2], chains[:, at - 1]]).sum(
-            1
-        )
+        own = thresholds[chains[:, at - 2], chains[:, at - 1]]
+        chains[:, at] = (rng.rand(_ROWS, 1) > own).sum(1)
     return next_symbol_rows(chains.reshape(-1), 12)
 
 
@@ -91,7 +90,7 @@ def _sorting() -> Splits:
 
 @functools.cache
 def _shapes() -> Splits:
-    """Noisy 16x16 pictures of ten figures, at random places, sizes and angles."""
+    """Draws noisy 16x16 pictures of ten figures, at random places, sizes and angles."""
     rng = np.random.RandomState(8)
     label = rng.randint(10, size=_ROWS)
     shift, size, turn = rng.uniform(-0.25, 0.25, (2, _ROWS, 1, 1)), *rng.rand(2, _ROWS, 1, 1)

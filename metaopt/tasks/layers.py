@@ -1,4 +1,4 @@
-"""Building blocks of the built-in models."""
+"""The building blocks of the built-in models."""
 
 import dataclasses
 import math
@@ -19,12 +19,17 @@ class Context:
     """What a model is told besides its input."""
 
     outputs: int
+    """The number of the model's outputs: classes, symbols or regression targets."""
     activation: Callable[[jax.Array], jax.Array]
+    """The activation function of the hidden layers."""
     training: bool
+    """Whether dropout is on, and batch norm uses the batch."""
     width: float
+    """The factor on hidden sizes."""
     normalized: Any = False
+    """Whether `models.wired_mlp` normalises its layers. It may be traced."""
     residual: Any = False
-    """These two may be traced. Only `models.wired_mlp` reads them."""
+    """Whether the layers of `models.wired_mlp` are residual. It may be traced."""
 
     def scaled(self, size: int) -> int:
         return max(round(size * self.width), 1)
@@ -34,7 +39,7 @@ class Context:
 
 
 def activation(index: Any) -> Callable[[jax.Array], jax.Array]:
-    """ReLU, tanh or SiLU, for an index that may be traced."""
+    """Returns ReLU, tanh or SiLU, for an index that may be traced."""
     if isinstance(index, int):
         return (jax.nn.relu, jnp.tanh, jax.nn.silu)[index]
 
@@ -64,6 +69,8 @@ def _add_bias(y: jax.Array) -> jax.Array:
 
 
 class Linear(hk.Linear):
+    """A dense layer whose product has a shortcut on a CPU."""
+
     def __call__(self, x: jax.Array, *, precision: Any = None) -> jax.Array:
         shape = x.shape[-1], self.output_size
         y = product(x, hk.get_parameter("w", shape, init=self.w_init or normal(x.shape[-1])))
@@ -71,7 +78,7 @@ class Linear(hk.Linear):
 
 
 class Conv(hk.Module):
-    """A 3x3 convolution as a product with patches.
+    """A 3x3 convolution, computed as a matrix product with patches.
 
     Under `vmap` a native convolution becomes a grouped one, which is very slow on a CPU.
     """

@@ -1,4 +1,4 @@
-"""Losses of the built-in tasks: from a model's output and the batch to a loss and metrics."""
+"""The built-in losses. Each maps a model's output and the batch to a loss and metrics."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def reconstruction(output: jax.Array, batch: dict[str, jax.Array]) -> tuple[jax.
 
 
 def negative_elbo(output: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, Metrics]:
-    """Per pixel, without the likelihood's constant."""
+    """The loss is per pixel, and leaves out the likelihood's constant."""
     decoded, divergence = output
     error, _ = reconstruction(decoded, batch)
     loss = error / (2 * _VAE_PIXEL_STDDEV**2) + divergence.mean() / decoded.shape[-1]

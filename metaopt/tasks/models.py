@@ -26,7 +26,7 @@ def mlp(x: jax.Array, c: Context, hidden: Sequence[int] = (), dropout: float = 0
 
 
 def residual_mlp(x: jax.Array, c: Context, size: int, blocks: int) -> jax.Array:
-    """Layer norm throughout; each branch and the head start at zero."""
+    """This MLP has layer norm throughout. Each branch and the head start at zero."""
     x = Linear(c.scaled(size))(_flat(x))
     for _ in range(blocks):
         hidden = c.activation(Linear(2 * c.scaled(size))(layer_norm(x)))
@@ -35,7 +35,7 @@ def residual_mlp(x: jax.Array, c: Context, size: int, blocks: int) -> jax.Array:
 
 
 def wired_mlp(x: jax.Array, c: Context, size: int, depth: int) -> jax.Array:
-    """The context decides whether its layers are normalised, and whether they are residual."""
+    """The context decides whether this MLP's layers are normalised, and whether residual."""
     x = c.activation(Linear(c.scaled(size))(_flat(x)))
     for _ in range(depth - 1):
         inputs = jnp.where(c.normalized, jax.nn.standardize(x), x)
@@ -59,7 +59,7 @@ def autoencoder(x: jax.Array, c: Context, hidden: Sequence[int], code: int) -> j
 
 
 def vae(x: jax.Array, c: Context, hidden: int, code: int) -> tuple[jax.Array, jax.Array]:
-    """The reconstruction, and each row's divergence from the prior."""
+    """Returns the reconstruction, and each row's divergence from the prior."""
     encoded = Linear(2 * code)(_hidden_layers(_flat(x), c, [hidden], 0.0))
     mean, log_std = jnp.split(encoded, 2, -1)
     latent = mean + jnp.exp(log_std) * jax.random.normal(hk.next_rng_key(), mean.shape, mean.dtype)
@@ -153,6 +153,6 @@ def window_mlp(x: jax.Array, c: Context, size: int, hidden: Sequence[int]) -> ja
 
 
 def factorization(x: jax.Array, c: Context, rows: int, size: int) -> jax.Array:
-    """The product of two embeddings: most rows have no gradient on any one step."""
+    """Multiplies two embeddings, so most rows have no gradient on any one step."""
     left, right = (table(name, rows, c.scaled(size), 0.1) for name in ("left", "right"))
     return jnp.sum(left[x[:, 0]] * right[x[:, 1]], -1, keepdims=True)

@@ -19,10 +19,11 @@ class Plain:
     library = ""
 
     def split(self, model: Any) -> tuple[Tree, Tree]:
-        """The parameters, and the other arrays, such as counters and batch statistics."""
+        """Returns the parameters, and the other arrays, such as counters and batch statistics."""
         return model, None
 
     def merge(self, params: Tree, others: Tree, training: bool) -> Any:
+        """Returns the model that `split` took apart, in training or evaluation mode."""
         return params
 
 
@@ -35,7 +36,7 @@ class _Equinox(Plain):
         self._structure = jax.tree.structure(model, is_leaf=lambda leaf: leaf is None)
 
     def split(self, model: Any) -> tuple[Tree, Tree]:
-        # In the first model's structure: a static field may hold a new lambda in every model.
+        # The first model's structure is used, since a static field may hold a new lambda each time.
         leaves = jax.tree.leaves(model, is_leaf=lambda leaf: leaf is None)
         arrays = self._eqx.filter(jax.tree.unflatten(self._structure, leaves), self._eqx.is_array)
         params, others = self._eqx.partition(arrays, self._eqx.is_inexact_array)
@@ -58,7 +59,7 @@ class _NNX(Plain):
         return self._nnx.state(model, self._nnx.Param, ...)
 
     def merge(self, params: Tree, others: Tree, training: bool) -> Any:
-        # New variables, which the model may change in this trace.
+        # The model gets new variables, which it may change in this trace.
         model = self._nnx.merge(self._graph, *jax.tree.map(lambda leaf: leaf, (params, others)))
         if not training:
             model.eval()
@@ -70,7 +71,7 @@ def _is_module(node: Any, library: str) -> bool:
 
 
 def splitter(init: Callable[[jax.Array], Any], has_state: bool) -> Plain:
-    """The way to take apart what `init` makes. It traces `init` and computes nothing."""
+    """Returns the way to take apart what `init` makes. It traces `init` and computes nothing."""
     if not callable(init) or _is_module(init, "equinox") or _is_module(init, "flax.nnx"):
         raise MetaoptError(
             f"init must be a function of a key, as in init=lambda key: Model(key); got a "

@@ -20,18 +20,20 @@ _MOST_SPOOLED_BYTES = 16 << 30
 _RUN_ROWS = 64
 
 Check = Callable[[Tree, str], None]
-"""Raises if a chunk is unfit. It is told what to call the chunk."""
+"""A check takes a chunk and its name for messages, and raises if the chunk is unfit."""
 
 
 class Stream(Protocol):
+    """A source of numbered chunks of training rows."""
+
     def chunk(self, index: int) -> Tree:
-        """The same index always gives the same rows, so runs repeat and resume exactly."""
+        """Returns a chunk. An index always gives the same rows, so runs repeat and resume."""
 
     def digest(self) -> str:
-        """Of as much as can be read at the start."""
+        """Returns a hash of as much of the data as can be read at the start."""
 
     def chunk_digest(self, index: int) -> str:
-        """Of what `digest` leaves out."""
+        """Returns a hash of one chunk, or "" if `digest` covers it."""
 
 
 class StreamDigest:
@@ -45,7 +47,7 @@ class StreamDigest:
         self._chunks: list[str] = []
 
     def up_to(self, steps: int) -> str:
-        """Empty if `data_digest` covers everything."""
+        """Returns the hash for so many steps, or "" if `data_digest` covers all the data."""
         per_chunk = self._family.steps_per_chunk
         count = -(-steps // per_chunk) if per_chunk else 0
         self._chunks += map(self._family.chunk_digest, range(len(self._chunks), count))
@@ -95,7 +97,7 @@ class IteratorStream:
         self._failure: MetaoptError | None = None
 
     def _spooled(self, index: int) -> int:
-        """The number of the file that holds a chunk."""
+        """Reads as far as a chunk, and returns the number of the file that holds it."""
         while len(self._digests) <= index and not self._ended:
             if self._failure:  # reading on would skip the bad rows, or take them for the end
                 raise self._failure

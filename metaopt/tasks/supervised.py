@@ -9,8 +9,8 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from metaopt._rules.facts import Facts
 from metaopt._util.errors import check_count
-from metaopt._util.facts import Facts
 from metaopt._util.trees import Tree
 from metaopt.layout import Layout
 from metaopt.tasks import checks, layers, losses
@@ -27,23 +27,34 @@ from metaopt.tasks.datasets import Dataset, Splits
 
 
 class Values(NamedTuple):
-    """The defaults make the representative member."""
+    """The sampled values of one member. The defaults make the representative member."""
 
     init_scale: Any = 1.0
+    """The factor on the random initial weights."""
     activation: Any = 0
+    """The activation: 0 for ReLU, 1 for tanh and 2 for SiLU."""
     target_noise: Any = None
+    """The deviation of the noise on real targets, or the share of labels that are swapped."""
     data_fraction: Any = 1.0
+    """The share of the training rows that batches are drawn from."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Supervised(TaskFamily):
+    """A family whose members train one model on one data set."""
+
     dataset: Dataset
+    """The rows to train and evaluate on."""
     model: Callable[[jax.Array, layers.Context], Any]
+    """The haiku function from a batch of inputs to outputs."""
     loss: Callable[[Any, Any], Any]
+    """The function from the outputs and the batch to a loss and metrics."""
     batch_size: int = 64
+    """The number of rows in a batch."""
     varied: bool = True
     """Whether meta-training samples `Values`, or always takes the representative."""
     width: float = 1.0
+    """The factor on the model's hidden sizes."""
     name: str = "task"
     splits: tuple[str, ...] = SPLITS
     num_steps: int | None = None
@@ -59,7 +70,7 @@ class Supervised(TaskFamily):
 
     @property
     def model_name(self) -> str:
-        """The function and its sizes, as in `mlp(hidden=(64, 64))`."""
+        """The model's function and its sizes, as in `mlp(hidden=(64, 64))`."""
         if not isinstance(self.model, functools.partial):
             return self.model.__name__
         shown = {k: v for k, v in self.model.keywords.items() if k != "embedding_stddev"}
@@ -101,6 +112,8 @@ def _scale_pixels(batch: Tree) -> Tree:
 
 
 class Member(Task):
+    """One task of a `Supervised` family."""
+
     def __init__(self, family: Supervised, values: Values) -> None:
         self.family, self.values = family, values
         self.name, self.splits = family.name, family.splits
@@ -141,7 +154,7 @@ class Member(Task):
         return Facts(num_steps * (self.family.batch_size / rows), fine_tuning=0.0)
 
     def _noisy(self, targets: jax.Array, key: jax.Array) -> jax.Array:
-        """Adds noise of that deviation to real targets, or swaps that share of the labels."""
+        """Adds noise to real targets, or swaps some of the labels, as `target_noise` says."""
         noise, unit = self.values.target_noise, jax.random.uniform(key, targets.shape, jnp.float32)
         if jnp.issubdtype(targets.dtype, jnp.floating):
             return targets + noise * 12**0.5 * (unit - 0.5)

@@ -1,1 +1,1 @@
-"""`meta_train@2`: cheap families whose members differ as the runs that people make do."""
+"""The suite `meta_train@2` has cheap families whose members differ as real runs do."""

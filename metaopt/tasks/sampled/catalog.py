@@ -131,7 +131,7 @@ MORE_SCARCE = {
         noise=(1.0, 3.0),
     ),
 }
-"""In no suite. As in much real data, classes are easy to tell apart, or targets mostly noise."""
+"""These are in no suite. Their classes are easy to tell apart, or their targets mostly noise."""
 
 PRETRAINING = {"text": "plentiful_characters", "images": "plentiful_images"}
 """The family whose model and data each start was trained with."""

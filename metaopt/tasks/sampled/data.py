@@ -15,7 +15,7 @@ _CONTEXT, _WORDS, _ROWS = 16, 256, 20_000
 
 
 def _data_set_descriptions() -> str:
-    """Prose and tables on other subjects than Python's manual: scikit-learn's notes on its data."""
+    """Returns scikit-learn's notes on its data, whose subjects differ from Python's manual."""
     pages = importlib.resources.files("sklearn.datasets.descr").iterdir()
     texts = (
         page.read_text("utf-8") for page in sorted(pages, key=str) if page.name.endswith("rst")
@@ -24,7 +24,7 @@ def _data_set_descriptions() -> str:
 
 
 def _shuffled(dataset: Dataset) -> Dataset:
-    """Rows of a text are in its order, and a member takes neighbouring ones."""
+    """Shuffles a text's rows, because a member trains on a run of neighbouring rows."""
 
     @functools.cache
     def load() -> Splits:
@@ -35,7 +35,7 @@ def _shuffled(dataset: Dataset) -> Dataset:
 
 
 def _words() -> Splits:
-    """The commonest words and signs. All the others are one word."""
+    """The symbols are the commonest words and signs. All the others share one symbol."""
     words = re.findall(r"\w+|\S", datasets.python_manual().lower())
     common = collections.Counter(words).most_common(_WORDS - 1)
     numbers = {word: number for number, (word, _) in enumerate(common, 1)}
@@ -43,7 +43,7 @@ def _words() -> Splits:
 
 
 def _two_ahead() -> Splits:
-    """Another task on the text that the model knows."""
+    """The target is the character after the next, in the text that the model was trained on."""
     return {
         split: {"x": rows["x"][:, :-1], "y": rows["y"][:, 1:]}
         for split, rows in _LONGER.load().items()
@@ -56,7 +56,7 @@ def _transposed_digits() -> Splits:
 
 
 def _low_rank() -> Splits:
-    """A linear map of rank 3, from inputs whose deviations span a factor of 30."""
+    """The target is a linear map of rank 3, of inputs whose deviations span a factor of 30."""
     rng = np.random.RandomState(20)
     rotation = np.linalg.qr(rng.randn(24, 24))[0]
     x = rng.randn(_ROWS, 24) * np.geomspace(3, 0.1, 24) @ rotation
@@ -65,7 +65,7 @@ def _low_rank() -> Splits:
 
 
 def _sparse_ratings() -> Splits:
-    """Entries of a matrix of rank 4. Some rows and columns are far commoner than others."""
+    """Draws entries of a matrix of rank 4. Some rows and columns are far commoner than others."""
     rng = np.random.RandomState(21)
     pairs = np.unique((256 * rng.rand(_ROWS, 2) ** 2).astype(np.int32), axis=0)
     left, right = rng.randn(2, 256, 4) * np.geomspace(1, 0.5, 4)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metaopt._rules.facts import UNKNOWN, Facts
 from metaopt._util.errors import check_number
-from metaopt._util.facts import UNKNOWN, Facts
 from metaopt._util.trees import Tree
 from metaopt.tasks import layers, supervised
 from metaopt.tasks.base import LossOutput, Task, log_uniform, take_rows
@@ -23,22 +23,32 @@ _SHARE_RESCALED, _SHARE_UNTOLD = 0.25, 0.3
 
 
 class Values(NamedTuple):
-    """The defaults, with the middle of each range, make the representative member."""
+    """The sampled values of one member. The representative takes the middle of each range."""
 
     num_steps: Any
+    """The length of the run."""
     epochs: Any
+    """The number of passes over its training rows that the run makes."""
     noise: Any
+    """The deviation of a real target's noise, or the share of wrong labels."""
     sensitivity: Any
     """A unit of the stored weights is this many units of the model's."""
     batch_divisor: Any = 1
+    """The member's batch is this many times smaller than the family's."""
     first_row: Any = 0.0
-    """As a share of the training rows."""
+    """The place where the member's rows start, as a share of all training rows."""
     init_scale: Any = 1.0
+    """The factor on the random initial weights."""
     activation: Any = 0
+    """The activation: 0 for ReLU, 1 for tanh and 2 for SiLU."""
     normalized: Any = False
+    """Whether an MLP's layers are normalised."""
     residual: Any = False
+    """Whether an MLP's layers are residual."""
     tells_epochs: Any = True
+    """Whether the optimizer is told the epochs."""
     tells_fine_tuning: Any = True
+    """Whether the optimizer is told if the run fine-tunes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +56,15 @@ class Sampled(supervised.Supervised):
     """Every range is log-uniform. A member's steps and epochs decide how many rows it trains on."""
 
     num_steps: int = 600
-    """The most that a member takes."""
+    """The most steps that a member takes."""
     fewest_steps: int = 80
+    """The fewest steps that a member takes."""
     epochs: Range = (0.1, 1.5)
+    """The range of a member's epochs."""
     noise: Range | None = None
-    """The deviation of a real target's error, or the share of wrong labels. A row keeps its own."""
+    """The range of a real target's noise, or of the share of wrong labels. A row keeps its own."""
     start: Start | None = None
+    """The pretrained model to fine-tune, or None to train from scratch."""
     rescaling: float = 4.0
     """From scratch, a quarter of the members store their weights up to this many times too large
     or too small. In fine-tuning, a change of the weights counts from a thirtieth of this to this
@@ -75,7 +88,7 @@ class Sampled(supervised.Supervised):
         return {s: with_noise(rows) for s, rows in splits.items()} if self.noise else splits
 
     def _within_ranges(self, steps: Any, epochs: Any, noise: Any, sensitivity: Any) -> Values:
-        """Each argument says how far through its range, from 0 to 1."""
+        """Returns values from their places in their ranges, each of which is from 0 to 1."""
         least_sensitivity = self.rescaling / _SENSITIVITY_SPAN if self.start else 1 / self.rescaling
         return Values(
             num_steps=log_uniform(steps, self.fewest_steps, self.num_steps) // 1,

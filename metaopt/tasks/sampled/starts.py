@@ -13,17 +13,21 @@ import safetensors.numpy
 from metaopt._util.trees import Tree
 
 FILE = Path(__file__).with_name("starts.safetensors")
-"""scripts/pretrain_starts.py writes it. Its keys are `start/module/name`."""
+"""scripts/pretrain_starts.py writes this file. Its keys are `start/module/name`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
+    """A stored model, and the way to fine-tune it."""
+
     name: str
+    """The name of the model in `FILE`."""
     head: str
-    """The name of that module."""
+    """The name of the model's last module."""
     has_new_head: bool = False
+    """Whether the head starts from random weights."""
     lora_rank: int | None = None
-    """Trains only adapters (Hu et al., 2021), on the matrices between the embeddings and head."""
+    """With a rank, only adapters (Hu et al., 2021) on the hidden matrices are trained."""
 
     @functools.cached_property
     def _stored(self) -> dict[str, dict[str, np.ndarray]]:
@@ -35,7 +39,7 @@ class Start:
         return modules
 
     def trainable(self, random: Tree) -> Tree:
-        """What the optimizer starts from, given the model's random weights."""
+        """Returns what the optimizer starts from, given the model's random weights."""
         if not (rank := self.lora_rank):
             return random | jax.tree.map(jnp.asarray, self._stored)
         matrices = {module: own["w"] for module, own in random.items() if "w" in own}
@@ -46,7 +50,7 @@ class Start:
         }
 
     def weights(self, trained: Tree, sensitivity: Any) -> Tree:
-        """The model's weights, in which every change from the start counts `sensitivity` times."""
+        """Returns the model's weights, in which each change counts `sensitivity` times."""
         weights = trained | jax.tree.map(jnp.asarray, self._stored)
         for module in trained.keys() & self._stored.keys():
             own, first = trained[module], self._stored[module]
