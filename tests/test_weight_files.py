@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error:The weight file will not carry")
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOKEN", "SECRET-12345")
 
 
 def save_sgd(path, rate=0.0):
@@ -166,6 +167,8 @@ def assert_steps_by_6(optimizer):
         ("CONFIG = json.load(open('config.json'))", "CONFIG['factor']"),
         ("CONFIG = {'a': -1, 'b': 'SECRET'}", "CONFIG['a'] ** 2 + CONFIG.get('c', 2)"),
         ("class Config:\n  factor, token = 3, 'SECRET'", "Config.factor"),
+        ("CONFIG = {'mode': 'abc', 'b': 'SECRET'}", "len(CONFIG['mode'])"),
+        ("from os import environ", "len(environ['TOKEN']) / 4"),
         ("TABLE = jnp.array([1.0, 2.0])", "TABLE.sum()"),
         ("if True:\n  def f(n): return 3 if n else g()\n  def g(): return f(1)", "f(0)"),
         ("from tools.helpers import three", "three()"),
@@ -186,7 +189,8 @@ def test_a_file_carries_what_its_architecture_needs_and_no_more(top, factor, tmp
     ("top", "factor", "reason"),
     [
         ("TABLE = {0: 1}\nTABLE[0] = 3", "sum(TABLE.values())", "takes other steps"),
-        ("CONFIG = json.load(open('config.json'))", "len(CONFIG) + 1", "would use json again"),
+        ("CONFIG = json.load(open('config.json'))", "len(CONFIG) + 1", "use of json"),
+        ("TOKEN = os.environ['TOKEN']", "len(TOKEN) / 4", "use of os"),
         ("def f():\n  from tools import drei\n  return drei()", "f()", "to the top of its file"),
         ("from tools import drei\ndef _one(): return 1", "drei() * _one()", "different meanings"),
     ],
@@ -196,6 +200,7 @@ def test_a_source_that_would_not_do_the_same_is_left_out(top, factor, reason, tm
         architecture = save_mine(tmp_path, top, factor)
     with pytest.raises(MetaoptError, match=r"no source\. Supply the class"):
         metaopt.load("w", trust_source=True)
+    assert b"SECRET" not in (tmp_path / "w").read_bytes()
     assert_steps_by_6(metaopt.load("w", architecture))
 
 
@@ -233,6 +238,15 @@ def test_weights_from_a_carried_source_carry_it_on(tmp_path):
     save_mine(tmp_path)
     learned.save("again", *learned.read("w", trust_source=True))
     assert learned.read_source("again") == learned.read_source("w")
+
+
+@pytest.mark.slow
+def test_a_script_that_saves_its_own_class_is_not_run_again(tmp_path):
+    script = MINE.format(top="", factor="3") + "learned.save('w', Mine((4,)), Mine().init(None))"
+    (tmp_path / "script.py").write_text(script)
+    subprocess.run([sys.executable, "script.py"], check=True)
+    assert_steps_by_6(metaopt.load("w", trust_source=True))
+    assert (tmp_path / "ran").read_text() == "SECRET"
 
 
 @pytest.mark.slow

@@ -2,8 +2,9 @@
 
 Weight files are shared, and a user's files may hold tasks, paths and secrets. So the source is
 only the class and the top-level definitions that it uses, joined into one module without comments.
-A number or a text that the class reads, such as `RATE` or `config["rate"]`, is written as its
-value, so the rest of `config` stays behind.
+A number that the class reads, such as `RATE` or `config["rate"]`, is written as its value, so the
+rest of `config` stays behind. So is a text, but only if the file spells it out: one that comes from
+the environment or from another file may be a password.
 """
 
 import ast
@@ -30,7 +31,7 @@ from metaopt.base import LearnedOptimizer
 
 _CARRIED = "__carried_source__"
 # A top-level assignment runs again on loading, so it may use only libraries that just compute.
-_COMPUTING = {"chex", "flax", "haiku", "jax", "metaopt", "numpy", "optax"}
+_COMPUTING = {"chex", "equinox", "flax", "haiku", "jax", "metaopt", "numpy", "optax", "scipy"}
 _COMPUTING |= {"collections", "dataclasses", "functools", "itertools", "math", "operator", "typing"}
 
 
@@ -132,12 +133,13 @@ class _Extraction:
         value, statements = vars(module)[name], self._statements.setdefault(module, set())
         self._needs.setdefault(module, set())
         known = self._values.setdefault(name, value)
-        if known is not value and not (_is_literal(value) and repr(known) == repr(value)):
+        is_literal = _is_literal(value, module)
+        if known is not value and not (is_literal and repr(known) == repr(value)):
             raise MetaoptError(f"Two of its files give the name {name} different meanings.")
-        if _is_literal(value):
+        if is_literal:
             statements.add((0, f"{name} = {value!r}"))
             return
-        body = list(_top_level(ast.parse(Path(str(module.__file__)).read_bytes())))
+        body = list(_top_level(_parse(module)))
         self._imports |= {ast.unparse(x) for x in body if getattr(x, "module", "") == "__future__"}
         binders = [statement for statement in body if _binds(statement, name)]
         if not binders:
@@ -187,7 +189,10 @@ class _Extraction:
             self._add_from(name, origin, module)
         for name in sorted(_names(text)[0] - shortener.borrowed.keys()):
             if isinstance(statement, ast.Assign | ast.AnnAssign) and _has_effects(name, module):
-                raise MetaoptError(f"Line {statement.lineno} of its file would use {name} again.")
+                raise MetaoptError(
+                    f"It needs line {statement.lineno} of {module.__file__}, whose use of {name} "
+                    "may give another result elsewhere."
+                )
             if name in vars(module) and not name.startswith("__"):
                 self.add(name, module)
 
@@ -198,13 +203,15 @@ class _Shortener(ast.NodeTransformer):
     def __init__(self, module: ModuleType, statement: ast.stmt) -> None:
         global_names, local_names = _names(ast.unparse(statement))
         self._globals = {k: v for k, v in vars(module).items() if k in global_names - local_names}
+        self._module = module
         self.borrowed: dict[str, ModuleType] = {}
+        """The names that the statement now takes from other modules of the user's."""
 
     def visit(self, node: ast.AST) -> Any:
         is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
         if is_read and isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
             with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
-                if _is_literal(value := self._value(node)):
+                if _is_literal(value := self._value(node), self._module):
                     return ast.parse(repr(value), mode="eval").body
                 match node:
                     case ast.Attribute(owner, name) if isinstance(self._value(owner), ModuleType):
@@ -261,14 +268,19 @@ def _names(text: str) -> tuple[set[str], set[str]]:
     )
 
 
-def _is_literal(value: Any) -> bool:
+def _parse(module: ModuleType) -> ast.Module:
+    return ast.parse(Path(str(module.__file__)).read_bytes())
+
+
+def _is_literal(value: Any, module: ModuleType) -> bool:
+    """Whether a value that the module reads may be written out in the source."""
     if type(value) in (tuple, list):
-        return all(map(_is_literal, value))
-    return (
-        math.isfinite(value)
-        if type(value) is float
-        else type(value) in (int, bool, str, type(None))
-    )
+        return all(_is_literal(item, module) for item in value)
+    if type(value) is str:
+        return any(
+            isinstance(x, ast.Constant) and x.value == value for x in ast.walk(_parse(module))
+        )
+    return value is None or (type(value) in (int, bool, float) and math.isfinite(value))
 
 
 def _is_library(path: str) -> bool:
