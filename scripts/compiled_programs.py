@@ -37,22 +37,32 @@ MOST_SCRATCH_PER_PARAMETER = 16
 
 
 class Gpu(NamedTuple):
+    """What XLA's compiler needs to know of a card."""
+
     compute_capability: int
+    """The major version of its CUDA compute capability."""
     multiprocessors: int
+    """The number of its streaming multiprocessors."""
     gigabytes_per_second: int
+    """The bandwidth of its memory."""
     shared_memory: int
-    """Per block, for a kernel that opts in."""
+    """The bytes of shared memory that a block may have, if its kernel opts in."""
 
 
 GPUS = {"a100": Gpu(8, 108, 2039, 166912), "h100": Gpu(9, 132, 3350, 232448)}
 
 
 class Case(NamedTuple):
+    """A program to build."""
+
     section: Section
+    """The kind of program."""
     name: str
+    """The optimizer, or the estimator of an outer step."""
     devices: int = 1
+    """The number of devices that it runs on."""
     optimizer: str = "mlp"
-    """What an outer step meta-trains. This one compiles soonest."""
+    """The architecture that an outer step meta-trains. The default compiles soonest."""
 
 
 CASES = [
@@ -90,7 +100,7 @@ def devices(target: Target, count: int) -> Sequence[jax.Device]:
 
 
 def transformer(width: int = 768, layers: int = 12, tokens: int = 50257) -> Tree:
-    """By default GPT-2 small's 148 tensors, of 124M parameters."""
+    """Returns a model's shapes, by default GPT-2 small's 148 tensors of 124M parameters."""
 
     def array(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -120,7 +130,7 @@ def trace(case: Case, mesh: Mesh) -> jax.stages.Traced:
 
 
 def trace_update(name: str, params: Tree, mesh: Mesh) -> jax.stages.Traced:
-    """As in a user's loop: the state is donated, and nothing says which device it is for."""
+    """Traces an update as in a user's loop, which donates the state and names no device."""
     architecture = metaopt.learned.get(name) if name in metaopt.learned.names() else None
 
     def optimizer(theta: Tree) -> metaopt.base.Optimizer:
@@ -138,7 +148,7 @@ def trace_update(name: str, params: Tree, mesh: Mesh) -> jax.stages.Traced:
 
 
 def build(case: Case, target: Target) -> dict[str, float]:
-    """The figures of one program. Seconds are the processor's, tracing included."""
+    """Returns the figures of one program. Seconds are the processor's, tracing included."""
     is_stand_in = target == "tpu" and case.section in ("outer_step", "sweep")
     os.environ["METAOPT_ROUTE"] = "accelerator" if is_stand_in else "auto"
     mesh, began = Mesh(devices=devices(target, case.devices)), time.process_time()
@@ -155,7 +165,7 @@ def build(case: Case, target: Target) -> dict[str, float]:
 
 
 def faults(case: Case, figures: dict[str, float]) -> list[str]:
-    """The bounds that hold on any machine. Compile time does not, so it is only shown."""
+    """Returns the bounds that the program breaks. Compile time varies, so it has no bound."""
     collectives = {key: n for key, n in figures.items() if hlo.is_collective(key)}
     expected = {"all-reduce": 1} if case.section == "outer_step" and case.devices > 1 else {}
     found = [f"its collectives are {collectives}"] if collectives != expected else []

@@ -13,14 +13,21 @@ _READS_A_PART = {"slice", "dynamic-slice", "gather"}
 
 
 class Instruction(NamedTuple):
+    """One line of a computation."""
+
     name: str
+    """The name of its result."""
     nbytes: int
+    """The size of its result."""
     opcode: str
+    """Its operation, such as `fusion`."""
     operands: list[str]
+    """The names of its arguments."""
     attributes: str
+    """The rest of the line."""
 
     def called(self, role: str) -> list[str]:
-        """The computations that an attribute, such as `body`, names."""
+        """Returns the computations that an attribute, such as `body`, names."""
         found = re.search(rf"\b{role}=(%[\w.-]+|\{{.*?\}})", self.attributes)
         return re.findall(r"%([\w.-]+)", found[1]) if found else []
 
@@ -30,7 +37,7 @@ Counts = collections.Counter[str]
 
 
 def count(text: str) -> Counts:
-    """For one call: `kernels`, `bytes`, `host_waits`, and each collective, such as `all-reduce`.
+    """Counts one call's `kernels`, `bytes`, `host_waits` and collectives, such as `all-reduce`.
 
     Bytes are each kernel's operands and results, as if no cache held any. A loop counts once for
     each turn. A branch, or a loop of unknown length, makes a GPU wait for the host; of a branch the

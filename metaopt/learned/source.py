@@ -54,9 +54,10 @@ def of(architecture: LearnedOptimizer, rebuild: Callable[[type], LearnedOptimize
             _sources[key] = text
         except Exception as error:  # the weights must be saved, whatever the user's code does
             _sources[key] = None
+            cause = error if isinstance(error, MetaoptError) else f"Reading it raised {error!r}."
             warnings.warn(
                 f"The weight file will not carry the source of {kind.__name__}, so whoever loads "
-                f"it needs the class. {error}",
+                f"it needs the class. {cause}",
                 stacklevel=1,
             )
     return _sources[key]
