@@ -13,6 +13,7 @@ import pytest
 
 from metaopt import MetaoptError
 from metaopt.tasks import download, published
+from metaopt.tasks.real import sources
 
 CONTENT = bytes(range(256)) * 400
 
@@ -110,3 +111,44 @@ def test_cifar_records(serve):
     data = published.cifar10(serve("c.tar.gz", archive.getvalue())).load()
     assert [len(arrays["y"]) for arrays in data.values()] == [9, 1, 2]
     assert (data["train"]["x"] == [1, 2, 3]).all() and (data["train"]["y"] == 7).all()
+
+
+def debian_package(files):
+    """The bytes of a `.deb`: an `ar` archive whose last member is a tarball of the files."""
+    tarball = io.BytesIO()
+    with tarfile.open(fileobj=tarball, mode="w:xz") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(f".{name}")
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    members = {"debian-binary": b"2.0\n", "data.tar.xz": tarball.getvalue()}
+    return b"!<arch>\n" + b"".join(
+        f"{name:<48}{len(content):<10}`\n".encode() + content for name, content in members.items()
+    )
+
+
+def test_debians_data_is_downloaded_unless_the_right_edition_is_there(serve, tmp_path, monkeypatch):
+    system, checksum = tmp_path / "system", hashlib.sha256(b"a b").hexdigest()
+    files = {f"{system}/2.gz": b" b", f"{system}/1.gz": b"a", "/elsewhere/3.gz": b"c"}
+    package = debian_package({name: gzip.compress(content) for name, content in files.items()})
+    sha1 = hashlib.sha1(package).hexdigest()
+    monkeypatch.setattr(sources, "_DEBIAN_ARCHIVE", serve(sha1, package).url.rpartition("/")[0])
+    words = sources.DebianData("words_1_all.deb", sha1, str(system))
+
+    monkeypatch.setenv("METAOPT_OFFLINE", "1")
+    with pytest.raises(MetaoptError, match=rf"Save http.*{sha1} as .*debian.words_1_all\.deb"):
+        words.read_all("*.gz", checksum)
+    system.mkdir()
+    (system / "1.gz").write_bytes(gzip.compress(b"a b"))
+    assert words.read("1.gz", checksum) == b"a b"
+
+    monkeypatch.setenv("METAOPT_OFFLINE", "0")
+    (system / "1.gz").write_bytes(gzip.compress(b"another edition"))
+    assert words.read_all("*.gz", checksum) == [b"a", b" b"]
+    assert (tmp_path / "debian/words_1_all.deb").read_bytes() == package
+
+    (tmp_path / "words").mkdir()
+    for content, complaint in [(gzip.compress(b"a c"), "checksum"), (b"a b", "Cannot read")]:
+        (tmp_path / "words/1.gz").write_bytes(content)
+        with pytest.raises(MetaoptError, match=complaint):
+            words.read("1.gz", checksum)

@@ -11,11 +11,12 @@ from metaopt import MetaoptError, baselines, tasks
 from metaopt._run import inner
 from metaopt._util import trees
 from metaopt.tasks import catalog, datasets
+from metaopt.tasks.real import catalog as real
 from metaopt.tasks.sampled.catalog import MORE_SCARCE
 
 DOWNLOADED = {"mnist", "fashion_mnist", "cifar10", "shakespeare"}
 KEY = jax.random.key(0)
-REAL = catalog.SUITES["real_valid"] + catalog.SUITES["real_test"]  # see test_real_tasks.py
+REAL = real.TASKS  # see test_real_tasks.py
 NAMES = [name for name in tasks.names() if name not in REAL]
 
 

@@ -1,6 +1,6 @@
 """Training problems: built-in families and suites, and the user's own."""
 
-from metaopt._util.facts import Facts
+from metaopt._rules.facts import Facts
 from metaopt.tasks.arrays import from_arrays
 from metaopt.tasks.augmentation import augment
 from metaopt.tasks.base import Task, TaskFamily

@@ -7,11 +7,12 @@ from metaopt.tasks import models as m
 from metaopt.tasks.analytic import Analytic
 from metaopt.tasks.losses import cross_entropy, negative_elbo, reconstruction, squared_error
 from metaopt.tasks.real import catalog as real
-from metaopt.tasks.real.fine_tuning import FineTuning
 from metaopt.tasks.sampled import catalog as sampled
 from metaopt.tasks.supervised import Supervised
 
-_Table = dict[str, Supervised | Analytic | FineTuning]
+BuiltIn = Analytic | real.RealTask
+FineTuning = real.RealTask  # until `metaopt list` uses `listing`
+_Table = dict[str, BuiltIn]
 
 _manual = partial(datasets.ascii_text, "python_manual", datasets.python_manual)
 _source = partial(datasets.ascii_text, "python_source", datasets.python_source)
@@ -142,7 +143,7 @@ TASKS: _Table = {
     **sampled.MORE_SCARCE,
     **_META_VALID,
     **_HELD_OUT,
-    **{name: at(1) for name, at in (real.VALID | real.TEST).items()},
+    **real.TASKS,
     **_LARGE,
     **_OTHERS,
 }
@@ -153,14 +154,29 @@ SUITES = {
     "meta_valid": tuple(_META_VALID),
     "held_out": tuple(_HELD_OUT),
     "large": tuple(_LARGE),
-    "real_valid": tuple(real.VALID),
-    "real_test": tuple(real.TEST),
+    **{name[:-2]: members for name, members in real.SUITES.items() if name.endswith("@1")},
 }
 VERSIONS = {f"{name}@1": members for name, members in SUITES.items()}
 """A suite's tasks never change, so a name without a version stays version 1."""
-VERSIONS["meta_train@2"] = tuple(sampled.FAMILIES)
+VERSIONS |= {"meta_train@2": tuple(sampled.FAMILIES), **real.SUITES}
 
-# Written out, since tracing every model would make `metaopt list` take seconds. A test checks them.
+PURPOSES = {
+    "quick@1": "For trying things",
+    "meta_train@1": "For meta-training",
+    "meta_train@2": "For meta-training by validation loss, in three regimes",
+    "meta_valid@1": "For choosing designs and checkpoints",
+    "held_out@1": "For final figures only",
+    "large@1": "Published data sets, for accelerators",
+    "real_valid@1": "Short supervised runs, now part of real_valid@2",
+    "real_test@1": "Short supervised runs, now part of real_valid@2",
+    "real_valid@2": "Every kind of training, for choosing designs",
+    "real_test@2": "Every kind of training, for final figures only",
+    "ladder@1": "One language model, by width, depth, batch and steps",
+    "large_fine_tuning@1": "Published models of over 60M parameters",
+    "reproductions@1": "Settings that have published figures",
+}
+
+# Tracing every model would make `metaopt list` take seconds, so a test checks these instead.
 PARAMETERS = {
     "quadratic": 32, "linear_regression": 264, "digits_mlp": 2_410, "mixture_mlp": 3_752,
     "teacher_mlp": 2_788, "teacher_residual": 5_746, "china_autoencoder": 4_224,
@@ -183,9 +199,35 @@ PARAMETERS = {
     "bert_full": 814_208, "bert_lora": 36_864, "webster_gpt": 498_048, "fashion_resnet": 116_602,
     "speech_gru": 115_521, "fashion_low_rank": 100_744, "fashion_vit": 104_586, "ames_mlp": 113_153,
     "pythia_full": 1_976_320, "pythia_lora": 98_304,
+    "fashion_augmented": 47_530, "fashion_flow": 125_745, "fashion_simclr": 80_065,
+    "kovasznay_pinn": 7_347, "cart_pole_a2c": 9_347, "wordnet_long": 24_224,
+    "wordnet_large_batch": 24_224, "foldoc_llama": 154_048, "genders_convnet": 141_059,
+    "minilm_head": 3_555_088, "glyphs_augmented": 22_704, "glyphs_diffusion": 54_685,
+    "smiles_masked": 46_992, "silicon_schnet": 11_297, "snake_a2c": 27_717, "german_long": 49_664,
+    "flights_large_batch": 35_121, "cmudict_seq2seq": 99_642, "nci_graphs": 35_761,
+    "ladder_centre": 106_816, "ladder_width_16": 8_272, "ladder_width_32": 28_832,
+    "ladder_width_128": 410_240, "ladder_width_256": 1_606_912, "ladder_depth_1": 57_536,
+    "ladder_depth_4": 205_376, "ladder_depth_8": 402_496, "ladder_batch_2": 106_816,
+    "ladder_batch_32": 106_816, "ladder_batch_128": 106_816, "ladder_steps_100": 106_816,
+    "ladder_steps_300": 106_816, "ladder_steps_3000": 106_816, "ladder_steps_10000": 106_816,
+    "distilbert_full": 66_616_890, "distilgpt2_full": 81_150_720, "shakespeare_nanogpt": 804_096,
+    "mnist1d_linear": 410, "mnist1d_mlp": 15_210, "mnist1d_cnn": 5_210, "mnist1d_gru": 5_134,
     "fashion_convnet": 824_458, "mnist_autoencoder": 2_837_314, "cifar10_resnet": 3_326_026,
     "cifar10_vit": 2_689_738, "shakespeare_lstm": 1_648_736,
     "shakespeare_transformer": 10_812_768, "fashion8_mlp32": 2_410, "fashion_mlp128": 101_770,
     "mnist_mlp128": 101_770, "digits_dropout_mlp": 8_970, "cancer_logistic": 62,
     "wine_mlp": 275, "diabetes_mlp": 385, "rosenbrock": 8, "rastrigin": 16, "ackley": 16,
 }  # fmt: skip
+
+
+def sources(name: str) -> tuple[str, str]:
+    """The names of a task's data and of its model."""
+    task = TASKS[name]
+    if isinstance(task, Analytic):
+        return "none", f"the {task.function.__name__} function"
+    return task.dataset.name if isinstance(task, Supervised) else task.data_name, task.model_name
+
+
+def listing() -> list[tuple[str, int, str, str]]:
+    """Each task's name, number of parameters, data and model."""
+    return [(name, PARAMETERS[name], *sources(name)) for name in TASKS]

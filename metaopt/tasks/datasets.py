@@ -1,4 +1,4 @@
-"""What a data set is, and the real data that needs no download."""
+"""The class of data sets, and the real data that needs no download."""
 
 import dataclasses
 import functools
@@ -23,16 +23,20 @@ _STANDARD_LIBRARY_MODULES = (
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Rows of `x`, and usually `y`. Its shapes are known before anything is loaded."""
+    """A data set has rows of `x`, and usually `y`. Its shapes are known before it is loaded."""
 
     name: str
+    """The name of the source of its rows."""
     load: Callable[[], Splits]
+    """The function that gives each split's arrays."""
     shape: tuple[int, ...]
+    """The shape of one row of `x`."""
     outputs: int
-    """Classes, symbols, or the size of a regression target."""
+    """The number of classes or symbols, or the size of a regression target."""
     dtype: type = np.float32
+    """The dtype in which a model gets `x`."""
     about: str = ""
-    """Its features and target, in words. Default: from the fields above."""
+    """Its features and target, in words. By default, these follow from the other fields."""
 
 
 def split_rows(rows: int, shuffle: bool = True) -> dict[str, np.ndarray]:
@@ -43,11 +47,13 @@ def split_rows(rows: int, shuffle: bool = True) -> dict[str, np.ndarray]:
 
 
 def split(arrays: Arrays, shuffle: bool = True) -> Splits:
+    """The arrays, divided by `split_rows`."""
     parts = split_rows(len(next(iter(arrays.values()))), shuffle)
     return {name: {k: array[part] for k, array in arrays.items()} for name, part in parts.items()}
 
 
 def standardize(array: np.ndarray) -> np.ndarray:
+    """The array with each column at mean 0 and deviation 1."""
     return ((array - array.mean(0)) / (array.std(0) + 1e-8)).astype(np.float32)
 
 
@@ -64,7 +70,7 @@ def _digits() -> Splits:
 
 
 def jittered_digits(noise: float = 0.35) -> Splits:
-    """Shifted, noisy copies, which cannot be memorised. Copies stay in their own split."""
+    """Shifted, noisy copies of the digits, which cannot be memorised. Each stays in its split."""
     rng, splits = np.random.RandomState(0), {}
     for name, rows in _digits().items():
         canvases = np.pad(rows["x"], ((0, 0), (4, 4), (4, 4), (0, 0)))
@@ -96,7 +102,7 @@ def _photograph(name: str) -> np.ndarray:
 
 
 def patches(photograph: str, side: int) -> Dataset:
-    """Colour patches. Each split has its own columns of the picture, so none shares a pixel."""
+    """The colour patches of a photograph. Each split has its own columns of pixels."""
 
     def load() -> Splits:
         splits = {}
@@ -111,7 +117,7 @@ def patches(photograph: str, side: int) -> Dataset:
 
 
 def pixels(photograph: str) -> Dataset:
-    """From a pixel's coordinates to its colour."""
+    """A row is a pixel's coordinates, and its target is the pixel's colour."""
 
     def load() -> Splits:
         image = _photograph(photograph)[::2, ::2]
@@ -123,14 +129,14 @@ def pixels(photograph: str) -> Dataset:
 
 
 def next_symbol_rows(symbols: np.ndarray, length: int) -> Splits:
-    """Rows that do not overlap, with `y` one step ahead of `x`. Splits are contiguous."""
+    """The rows do not overlap, and `y` is one step ahead of `x`. Each split is contiguous."""
     rows = symbols[: len(symbols) // (length + 1) * (length + 1)].reshape(-1, length + 1)
     rows = rows.astype(np.int32, copy=False)
     return split({"x": rows[:, :-1], "y": rows[:, 1:]}, shuffle=False)
 
 
 def ascii_text(name: str, read: Callable[[], str], length: int) -> Dataset:
-    """Printable ASCII; every other character counts as a line break."""
+    """The text in printable ASCII. Every other character counts as a line break."""
 
     def load() -> Splits:
         codes = np.frombuffer(read().encode("utf-32-le"), np.uint32)
@@ -148,6 +154,7 @@ def python_manual() -> str:
 
 
 def python_source() -> str:
+    """The source of some modules of the standard library, with shorter indents."""
     folder = Path(sysconfig.get_path("stdlib"))
     paths = [folder / f"{module}.py" for module in _STANDARD_LIBRARY_MODULES]
     if missing := [path.name for path in paths if not path.is_file()]:

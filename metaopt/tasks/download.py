@@ -1,4 +1,4 @@
-"""Finds a data file on this machine, or downloads it."""
+"""This module finds a data file on the user's machine, or downloads it."""
 
 import dataclasses
 import gzip
@@ -18,18 +18,26 @@ _RETRIES = 2
 
 @dataclasses.dataclass(frozen=True)
 class RemoteFile:
+    """A published file."""
+
     url: str
+    """The address from which it is downloaded."""
     checksum: str
-    """`algorithm:hex digest`."""
+    """Its checksum, as `algorithm:hex digest`."""
     folder: str
     """Its place under the data folder."""
     checksum_unpacked: bool = False
+    """Whether the checksum covers the gunzipped content, and not the stored bytes."""
     system_folder: str | None = None
+    """The folder in which a Debian package installs it."""
     system_package: str | None = None
+    """The name of that package."""
+    saved_as: str | None = None
+    """The file's name, if the address does not end in it."""
 
     @property
     def name(self) -> str:
-        return self.url.rpartition("/")[2]
+        return self.saved_as or self.url.rpartition("/")[2]
 
 
 def data_folder() -> Path:
@@ -37,7 +45,7 @@ def data_folder() -> Path:
 
 
 def read(remote: RemoteFile) -> bytes:
-    """Checked and gunzipped: from the data folder, else its system package, else downloaded."""
+    """The file's checked and gunzipped content. It is downloaded only if no copy is found."""
     target = data_folder() / remote.folder / remote.name
     places = [target, data_folder() / remote.name]
     if remote.system_folder:
@@ -58,7 +66,7 @@ def read(remote: RemoteFile) -> bytes:
         package = f", or run `apt install {remote.system_package}`" if remote.system_package else ""
         raise MetaoptError(
             f"The data set {remote.folder} is missing, and downloading it failed ({error}). "
-            f"Save {remote.url} in {target.parent} (METAOPT_DATA sets the data folder){package}."
+            f"Save {remote.url} as {target} (METAOPT_DATA sets the data folder){package}."
         ) from error
 
 
@@ -82,7 +90,7 @@ def _download(remote: RemoteFile, target: Path) -> bytes:
     )
 
     def get_checked(url: str, partial: str, store: Any) -> None:
-        # Not by pooch's registry, since a checksum may cover the unpacked content.
+        # pooch's registry cannot do this, since a checksum may cover the unpacked content.
         get(url, partial, store)
         if _checked_content(Path(partial), remote) is None:
             raise ValueError(f"the reply fails its checksum, {remote.checksum}")

@@ -17,7 +17,7 @@ _IDX_FILES = (
 _FASHION_HOME = (
     "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 )
-# Of the unpacked content, because Debian compresses these files anew.
+# These cover the unpacked content, because Debian compresses these files anew.
 _FASHION_CHECKSUMS = (
     "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
@@ -46,7 +46,7 @@ MNIST_FILES = [
         strict=True,
     )
 ]
-# The binary edition, because the Python edition is pickled.
+# This is the binary edition, because the Python edition is pickled.
 CIFAR10_FILE = RemoteFile(
     "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
     "md5:c32a1d4ab5d03f1284b67883e8d87530",
@@ -114,6 +114,7 @@ def cifar10(remote: RemoteFile = CIFAR10_FILE) -> Dataset:
 
 
 def shakespeare(length: int) -> Dataset:
+    """Tiny Shakespeare, in rows of `length` characters."""
     return ascii_text("shakespeare", lambda: download.read(SHAKESPEARE_FILE).decode(), length)
 
 

@@ -1,4 +1,4 @@
-"""Looks tasks and suites up by name, and applies their options."""
+"""The look-up of tasks and suites by name, and their options."""
 
 import copy
 import dataclasses
@@ -31,8 +31,8 @@ def suite_names() -> list[str]:
 
     Examples:
         >>> from metaopt import tasks
-        >>> tasks.suite_names()
-        ['quick', 'meta_train', 'meta_valid', 'held_out', 'large', 'real_valid', 'real_test']
+        >>> tasks.suite_names()[:4]
+        ['quick', 'meta_train', 'meta_valid', 'held_out']
     """
     return list(catalog.SUITES)
 
@@ -53,7 +53,7 @@ def get(name: str, /, **options: Any) -> TaskFamily:
         'digits_mlp:width=2'
     """
     family, name = lookup("task", name, catalog.TASKS), name.strip().lower()
-    if name in real.VALID | real.TEST:
+    if name in real.SCALABLE:
         return configure(real.at_scale(name, options.get("scale", 1)), name, options, ["scale"])
     return configure(family, name, options)
 
@@ -80,6 +80,7 @@ def suite(name: str, /, **options: Any) -> list[TaskFamily]:
 
 
 def check_options(name: str, options: Iterable[str], own: Iterable[str]) -> None:
+    """An option must be one of the task's `own`, or a limit of `augment`."""
     known = [*own, *_AUGMENTATIONS]
     for key in options:
         if key not in known:
@@ -88,7 +89,7 @@ def check_options(name: str, options: Iterable[str], own: Iterable[str]) -> None
 
 def configure(family: Any, name: str, options: dict[str, Any], used: Iterable[str] = ()) -> Any:
     """A copy of `family` with `options`, named after them. Those in `used` are applied already."""
-    is_built_in = isinstance(family, catalog.Supervised | catalog.Analytic | catalog.FineTuning)
+    is_built_in = isinstance(family, catalog.BuiltIn)
     own = [key for key in _BUILT_IN_OPTIONS if is_built_in and hasattr(family, key)]
     check_options(name, options, [*own, *used])
     if options:

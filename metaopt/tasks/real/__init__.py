@@ -1,1 +1,1 @@
-"""The suites `real_valid` and `real_test`: real data, in the three regimes that users train in."""
+"""Tasks that stand for what users train: the real suites, the ladder and published settings."""

@@ -1,29 +1,37 @@
 """The files behind the real tasks: where each comes from, and its checksum."""
 
+import contextlib
 import gzip
 import hashlib
 import importlib
 import importlib.metadata
+import io
+import tarfile
+import zlib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 from metaopt._util.errors import MetaoptError
-from metaopt.tasks.download import data_folder
+from metaopt.tasks import download
 
 _INSTALL = "Install this project with its `real` extra."
+_DEBIAN_ARCHIVE = "https://snapshot.debian.org/file"
+_AR_HEADER_BYTES = 60
 
 
-def checked(content: bytes, checksum: str, what: object) -> bytes:
+def _check(content: bytes, checksum: str, what: object) -> None:
     if hashlib.sha256(content).hexdigest() != checksum:
         raise MetaoptError(
             f"{what} fails its checksum (sha256:{checksum}): it is damaged, or another edition, "
             "on which results would not be comparable."
         )
-    return content
 
 
 def library(name: str) -> ModuleType:
+    """A module of the `real` extra."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -31,30 +39,77 @@ def library(name: str) -> ModuleType:
 
 
 class DebianData(NamedTuple):
-    package: str
-    folder: str
-    """Where the package puts it. A folder of its name in the data folder comes first."""
+    """Data that Debian packages. Other systems download the package, and only unpack it."""
 
-    def find(self, name: str) -> Path:
-        copy = data_folder() / self.package
-        for folder in (copy, Path(self.folder)):
-            if (folder / name).exists():
-                return folder / name
-        raise MetaoptError(
-            f"The data of {self.package} is missing. Run `apt install {self.package}`, or copy "
-            f"that package's {self.folder}/{name} into {copy} (METAOPT_DATA sets the data folder)."
-        )
+    archive: str
+    """The package's file name, as `apt-get download` writes it."""
+    sha1: str
+    """The checksum by which Debian's permanent archive addresses that file."""
+    folder: str
+    """The folder in which the package installs the data."""
+
+    @property
+    def package(self) -> str:
+        return self.archive.partition("_")[0]
+
+    @property
+    def remote(self) -> download.RemoteFile:
+        url = f"{_DEBIAN_ARCHIVE}/{self.sha1}"
+        return download.RemoteFile(url, f"sha1:{self.sha1}", "debian", saved_as=self.archive)
 
     def read(self, name: str, checksum: str) -> bytes:
-        return _read(self.find(name), checksum)
+        """The content of one file, gunzipped."""
+        return self.read_all(name, checksum)[0]
+
+    def read_all(self, pattern: str, checksum: str, without: str = "\0") -> list[bytes]:
+        """The files that match `pattern` and lack `without` in their path, in order of path.
+
+        The SHA-256 `checksum` covers all their contents. A copy in the data folder comes first,
+        then the installed package if it is of the right edition, and then the archive.
+        """
+
+        def matching(names: Iterable[str]) -> list[str]:
+            return sorted(n for n in names if fnmatchcase(n, pattern) and without not in n)
+
+        def in_folder(folder: Path) -> list[bytes]:
+            names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+            return [_content(folder / name) for name in matching(names)]
+
+        copy = download.data_folder() / self.package
+        if contents := in_folder(copy):
+            _check(b"".join(contents), checksum, copy / pattern)
+            return contents
+        with contextlib.suppress(MetaoptError):
+            contents = in_folder(Path(self.folder))
+            _check(b"".join(contents), checksum, self.folder)
+            return contents
+        packed = self._unpack()
+        contents = [_gunzipped(packed[name], name) for name in matching(packed)]
+        _check(b"".join(contents), checksum, f"{pattern} in {self.archive}")
+        return contents
+
+    def _unpack(self) -> dict[str, bytes]:
+        """The package's files under `folder`. Its last member, in `ar` format, is their tarball."""
+        package, prefix = download.read(self.remote), f".{self.folder}/"
+        tarball = package[package.index(b"data.tar.xz") + _AR_HEADER_BYTES :]
+        with tarfile.open(fileobj=io.BytesIO(tarball), mode="r|xz") as members:
+            return {
+                member.name.removeprefix(prefix): file.read()
+                for member in members
+                if member.isfile() and member.name.startswith(prefix)
+                if (file := members.extractfile(member))
+            }
 
 
 class PackageFile(NamedTuple):
     """A data file inside a Python package, which is never imported."""
 
     package: str
+    """The name under which pip installs the package."""
     path: str
+    """The file's path in the installed package."""
     checksum: str
+    """The SHA-256 of its content."""
 
     def read(self) -> bytes:
         try:
@@ -65,10 +120,16 @@ class PackageFile(NamedTuple):
 
 
 class HubFile(NamedTuple):
+    """A file on Hugging Face."""
+
     repository: str
+    """The model's name there."""
     revision: str
+    """The commit from which the file is taken."""
     name: str
+    """The file's name."""
     checksum: str
+    """The SHA-256 of its content."""
 
     def read(self) -> bytes:
         hub = library("huggingface_hub")
@@ -82,11 +143,18 @@ class HubFile(NamedTuple):
         return _read(Path(path), self.checksum)
 
 
-def _read(path: Path, checksum: str) -> bytes:
-    """The checksum of a gzipped file is that of its content, since packagers compress anew."""
-    opener = gzip.open if path.suffix in (".gz", ".dz") else open
+def _gunzipped(stored: bytes, name: str) -> bytes:
+    """The checksum of a gzipped file covers its content, since packagers compress it anew."""
+    return gzip.decompress(stored) if name.endswith((".gz", ".dz")) else stored
+
+
+def _content(path: Path) -> bytes:
     try:
-        with opener(path, "rb") as file:
-            return checked(file.read(), checksum, path)
-    except (OSError, EOFError) as error:
+        return _gunzipped(path.read_bytes(), path.name)
+    except (OSError, EOFError, zlib.error) as error:
         raise MetaoptError(f"Cannot read {path}: {error}.") from error
+
+
+def _read(path: Path, checksum: str) -> bytes:
+    _check(content := _content(path), checksum, path)
+    return content
