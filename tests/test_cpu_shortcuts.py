@@ -90,6 +90,7 @@ def test_every_form_of_the_entrywise_mlp_and_its_gradient(size, width, platform,
     ]
     mlp = learned.EntrywiseMLP(features=list, head=lambda o, e: o[0] + o[1] * e[0])
 
+    @jax.numpy_rank_promotion("allow")
     def known(layers, entries):
         x = jnp.stack(jnp.broadcast_arrays(entries[0], *entries[1], entries[2]), -1)
         x = x / jnp.sqrt((x**2).mean((0, 1, 2)) + 1e-5)

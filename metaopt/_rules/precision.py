@@ -38,24 +38,24 @@ def in_float32(rule: optax.GradientTransformationExtraArgs) -> optax.GradientTra
         return MasterState(rule.init(wide), master) if jax.tree.leaves(master) else rule.init(wide)
 
     def update(
-        grads: Tree, state: optax.OptState, params: Tree = None, **extra: Any
+        updates: Tree, state: optax.OptState, params: Tree = None, **extra: Any
     ) -> tuple[Tree, optax.OptState]:
         if grad_fn := extra.get("grad_fn"):
             extra["grad_fn"] = lambda wide: _widen(grad_fn(_narrow(wide, params)))
         if not isinstance(state, MasterState):
-            steps, state = rule.update(_widen(grads), state, _widen(params), **extra)
-            return _narrow(steps, grads), state
+            steps, state = rule.update(_widen(updates), state, _widen(params), **extra)
+            return _narrow(steps, updates), state
 
         exact = None if params is None else _exact(params, state.master)
-        steps, rule_state = rule.update(_widen(grads), state.rule, exact, **extra)
+        steps, rule_state = rule.update(_widen(updates), state.rule, exact, **extra)
         # Without the weights, the gradients tell their dtypes.
-        like, before = (grads, state.master) if params is None else (params, exact)
+        like, before = (updates, state.master) if params is None else (params, exact)
         master = jax.tree.map(
             lambda step, old, start: None if old is None else jnp.float32(start + step),
             *(steps, state.master, before),
         )
         steps = jax.tree.map(_step_of_weight, steps, before, master, like)
-        return _narrow(steps, grads), MasterState(rule_state, master)
+        return _narrow(steps, updates), MasterState(rule_state, master)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
