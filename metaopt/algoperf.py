@@ -1,4 +1,4 @@
-"""Any optimizer as a JAX submission to the AlgoPerf benchmark, version 0.6."""
+"""Makes any optimizer a JAX submission to the AlgoPerf benchmark, version 0.6."""
 
 import functools
 import glob
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from metaopt._config import specs
+from metaopt._rules.facts import UNKNOWN, Facts
 from metaopt._util import errors, trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
@@ -24,11 +25,12 @@ Workload = Any  # algoperf.spec.Workload, which is installed only where a submis
 Hyperparameters = Any  # a named tuple, or None under the self-tuning ruleset
 Arrays = dict[str, jax.Array]
 
-# The batch sizes at which the workloads' step hints were set.
+# These are the batch sizes at which the workloads' step hints were set.
 _BATCH_SIZES = {
     "cifar": 1024,
     "criteo1tb": 262_144,
     "fastmri": 32,
+    "finewebedu_lm": 64,
     "imagenet_resnet": 1024,
     "imagenet_resnet_gelu": 512,
     "imagenet_resnet_silu": 512,
@@ -40,7 +42,8 @@ _BATCH_SIZES = {
     "wmt": 128,
 }
 _STEPS_PER_LOG = 100
-# Above the parameters, so that the pattern `~/Dense_0` does not also match `Block_1/Dense_0`.
+_STEPS_PER_REFRESH = 4
+# This key holds the parameters, so that the pattern `~/Dense_0` cannot match `Block_1/Dense_0`.
 _ROOT = "~"
 
 
@@ -75,18 +78,19 @@ def submission(
     label_smoothing: float = 0.0,
     dropout_rate: float | None = None,
 ) -> Submission:
-    """An AlgoPerf submission that trains with `optimizer`, data-parallel over all devices.
+    """Makes an AlgoPerf submission that trains with `optimizer`, data-parallel over all devices.
 
     A trial's `label_smoothing`, `dropout_rate` and `grad_clip` go to the training step. Its other
-    hyperparameters become options of the SPEC, and `one_minus_NAME` sets `NAME`.
+    hyperparameters become options of the SPEC, and `one_minus_NAME` sets `NAME`. The optimizer is
+    told how many epochs the run has, and that the model starts untrained.
 
     Args:
         optimizer: A SPEC, a `base.Optimizer`, or a function from a trial's hyperparameters to
             either.
         batch_sizes: Global batch sizes by workload, in place of the reference submissions'.
         step_hint_factor: The optimizer's `num_steps`, as a multiple of the workload's step hint.
-        label_smoothing: For trials that do not set it.
-        dropout_rate: For trials that do not set it. None is the workload's own default.
+        label_smoothing: The value for trials that do not set it.
+        dropout_rate: The value for trials that do not set it. None is the workload's own.
 
     Examples:
         >>> from metaopt.algoperf import submission
@@ -102,10 +106,13 @@ def submission(
     sizes = _BATCH_SIZES | dict(batch_sizes or {})
     for name, size in sizes.items():
         errors.check_count(f"The batch size of {name}", size)
+    batch_size = UNKNOWN  # the harness asks for it by name, and a workload does not know its name
 
     def get_batch_size(workload_name: str) -> int:
+        nonlocal batch_size
         # On this ValueError, the harness asks again with the name of a variant's base workload.
-        return errors.lookup("workload", workload_name, sizes)
+        batch_size = errors.lookup("workload", workload_name, sizes)
+        return int(batch_size)
 
     def init_optimizer_state(
         workload: Workload,
@@ -125,6 +132,8 @@ def submission(
             chosen = _build(optimizer, trial, num_steps)
         if limit is not None:
             chosen = wrappers.ClipByGlobalNorm(chosen, limit)
+        epochs = num_steps * batch_size / workload.num_train_examples
+        chosen = chosen.with_defaults(facts=lambda _: Facts(epochs=epochs, fine_tuning=0.0))
         trainer = _Trainer(workload, chosen, num_steps, model_params, smoothing, dropout)
         # The harness checkpoints the first of a pair, and keeps the second.
         return trainer.init(model_params), trainer
@@ -135,7 +144,7 @@ def submission(
 
 
 def _build(source: str | Optimizer, trial: dict[str, Any], num_steps: int) -> Optimizer:
-    """The optimizer, with a trial's hyperparameters as options."""
+    """Builds the optimizer, with a trial's hyperparameters as options."""
     if not trial:
         return resolve.optimizer(source).build()
     if not isinstance(source, str):
@@ -184,10 +193,11 @@ def _layout(workload: Workload, params: Tree) -> Layout:
 
 
 class _Trainer:
-    """One trial's compiled functions. Its state is arrays by path, which Flax can checkpoint.
+    """The compiled functions of one trial. Its state is arrays by path, which Flax can checkpoint.
 
     The harness goes on with whatever weights it was given to evaluate. So an optimizer that
-    averages keeps the trained weights in its state, and does not read the harness's.
+    averages keeps the trained weights in its state, and does not read the harness's. Its batch
+    statistics come from a forward pass at the averaged weights, every few steps.
     """
 
     def __init__(
@@ -265,6 +275,12 @@ class _Trainer:
             key=jax.random.fold_in(rng, 1),
             grad_fn=lambda point: gradient(point)[1],
         )
+        if self.optimizer.averages_params and jax.tree.leaves(model_state):
+            new_model_state = jax.lax.cond(
+                state.iteration % _STEPS_PER_REFRESH == 0,
+                lambda: mean_loss(self.optimizer.get_eval_params(state))[1],
+                lambda: trees.cast_like(model_state, new_model_state),
+            )
         return self._pack(state), state.params[_ROOT], new_model_state, loss
 
 

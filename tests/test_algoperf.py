@@ -43,7 +43,7 @@ class Model(nn.Module):
 
 
 class Workload:
-    step_hint = 20
+    step_hint, num_train_examples = 20, 40
     traces = 0
 
     def __init__(self):
@@ -186,7 +186,23 @@ def test_steps_equal_those_on_one_device(source, values, make):
 @pytest.mark.slow
 def test_averaged_weights_are_evaluated_and_a_checkpoint_continues():
     opt = baselines.EMA(baselines.SGDM(0.3), 0.5)
-    assert_close(harness(submission(opt), checkpoint_at=2), on_one_device(opt))
+    (params, model_state), workload = harness(submission(opt), checkpoint_at=2), Workload()
+    assert_close(params, on_one_device(opt)[0])
+    first = workload.init_model_fn(KEY)[1]  # the fourth step took the statistics at the average
+    assert_close(
+        model_state, workload.model_fn(params, workload.batch, first, Mode.TRAIN, KEY, True)[1]
+    )
+
+
+def test_the_optimizer_is_told_the_epochs():
+    class Listening(metaopt.base.Optimizer):
+        def rule(self, num_steps):
+            return optax.GradientTransformation(lambda _: jnp.array(self.facts), None)
+
+    functions, workload = submission(Listening(), step_hint_factor=0.5), Workload()
+    assert functions.get_batch_size("finewebedu_lm") == 64
+    arrays, _ = functions.init_optimizer_state(workload, *workload.init_model_fn(KEY), None, KEY)
+    assert [10 * 64 / 40, 0] in [array.tolist() for array in arrays.values()]
 
 
 def test_parameter_types_give_the_layout():
