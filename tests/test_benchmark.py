@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import re
 import shutil
@@ -13,7 +14,9 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from metaopt import MetaoptError, base, benchmark, tasks
 from metaopt._util import progress
-from metaopt.benchmark.sweep import Sweep
+from metaopt.benchmark import variants
+from metaopt.benchmark.trainer import Trainer
+from metaopt.tasks.resolve import families_of
 
 SLOW = "sgd:learning_rate=0.02"
 NASTY = "=<script>$x_$/../a"
@@ -22,6 +25,8 @@ COMMON = {
     "steps": 20,
     "seeds": 3,
     "references": SLOW,
+    "search": "grid",
+    "split": "train",
     "progress": False,
 }
 
@@ -102,7 +107,7 @@ def test_outputs_keep_names_as_text(folder):
     assert (folder / "figures/ranking.pdf").read_bytes().startswith(b"%PDF")
     assert len(list((folder / "figures").glob("task-*.pdf"))) == 1
     assert r"=$<$script$>$\$x\_\$/../a & 1.9" in (folder / "tables.tex").read_text()
-    assert r"| =\<script>\$x_\$/../a | 1.9" in (folder / "tables.md").read_text()
+    assert r"| =&lt;script>&#36;x\_&#36;/../a | 1.9" in (folder / "tables.md").read_text()
     runs = [path.parent for path in (folder / "events").rglob("events.*")]
     assert len(runs) == 6 and {run.parent.parent for run in runs} == {folder / "events"}
     for run in runs:
@@ -122,9 +127,9 @@ def test_outputs_keep_names_as_text(folder):
 
 @pytest.mark.slow
 def test_only_new_or_changed_cells_run(folder, tmp_path, monkeypatch):
-    out, trained, train = shutil.copytree(folder, tmp_path / "out"), set(), Sweep.train
+    out, trained, train = shutil.copytree(folder, tmp_path / "out"), set(), Trainer.train
     monkeypatch.setattr(
-        Sweep,
+        Trainer,
         "train",
         lambda self, *a, **k: trained.add(self._candidate.label) or train(self, *a, **k),
     )
@@ -175,9 +180,9 @@ def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
     options = COMMON | {"optimizers": "sgd", "references": "sgd", "steps": 60, "max_budget": 1}
     plain = benchmark.run(out=tmp_path / "plain", **options)
     monkeypatch.setenv("METAOPT_ROUTE", "accelerator")
-    sizes, trace = set(), Sweep.trace
+    sizes, trace = set(), Trainer.trace
     monkeypatch.setattr(
-        Sweep, "trace", lambda self, runs, *a: sizes.add(runs) or trace(self, runs, *a)
+        Trainer, "trace", lambda self, runs, *a: sizes.add(runs) or trace(self, runs, *a)
     )
     # 14 tuning runs, 4 more if the grid extends, 3 seeds, and one for each device to be timed.
     for name, limit, expected in [("roomy", None, {14, 4, 2}), ("tight", 1e-9, {2})]:
@@ -189,23 +194,44 @@ def test_the_accelerators_batches_give_the_same_scores(tmp_path, monkeypatch):
         assert_close(ours.finals("train/loss"), theirs.finals("train/loss"), rtol=1e-2)
 
 
+@dataclasses.dataclass
+class Wide(tasks.Task):
+    width: int = 3
+
+    def init(self, key):
+        return jax.numpy.ones(self.width), None
+
+    def batch(self, data, key, split="train"):
+        return ()
+
+    def loss(self, params, model_state, batch, key, training=True):
+        return (params**2).sum(), (None, {})
+
+
 def test_other_widths(tmp_path):
-    results = benchmark.run(optimizers=SLOW, widths=2, out=tmp_path, **COMMON | {"tasks": "ackley"})
-    assert [(task.variant, task.parameters) for task in results.record.tasks] == [
-        ("", 16),
-        ("2x width", 32),
-    ]
+    (tmp_path / "my.py").write_text(
+        "import jax, metaopt\ndef make(width=4):\n    return metaopt.tasks.from_arrays("
+        "init=lambda key: jax.numpy.ones(width), loss=lambda p, b, k: p.sum(), "
+        "data=jax.numpy.ones(400))"
+    )
+    sources = ["ackley:width=0.5", Wide(), f"{tmp_path}/my.py:make"]
+    entries = variants.entries(families_of(sources), sources, benchmark.Settings(widths=2))
+    sizes = [tasks.checks.count_parameters(entry.family) for entry in entries]
+    assert sizes[3:] == [2 * size for size in sizes[:3]] and entries[4].name == "task (2x width)"
+    with pytest.raises(MetaoptError, match="take a width"):
+        benchmark.run(optimizers=SLOW, widths=2, out=tmp_path, **COMMON)
 
 
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "baselines").glob("*.toml")), ids=lambda path: path.stem
 )
 def test_committed_results_belong_to_their_files(path):
-    results = benchmark.Results.read(path.with_suffix(""))
     given = benchmark.Settings.read(path).model_dump(exclude_unset=True)
-    # Results may be merged from runs of one task each.
     names = [family.name for spec in given.pop("tasks") for family in tasks.from_spec(spec)]
-    assert [task.name for task in results.tasks()] == names
+    if not (path.with_suffix("") / "results.json").exists():
+        return  # it has yet to run
+    results = benchmark.Results.read(path.with_suffix(""))
+    assert [task.name for task in results.tasks()] == names  # they may be merged from several runs
     named = {*given.pop("optimizers"), *results.settings.references}
     assert named == {*results.settings.optimizers, *results.settings.references}
     given.pop("reuse", None)
@@ -240,7 +266,7 @@ def test_results_beyond_the_limits_still_open(tmp_path):
 
 @pytest.mark.slow
 def test_precision_reaches_the_programs_the_cache_and_the_results(tmp_path, monkeypatch):
-    seen, train = [], Sweep.train
+    seen, train = [], Trainer.train
 
     def watched(self, *arguments, **options):
         seen.append(jax.config.jax_default_matmul_precision)
@@ -249,7 +275,7 @@ def test_precision_reaches_the_programs_the_cache_and_the_results(tmp_path, monk
     def run(**changes):
         return benchmark.run(optimizers=SLOW, max_budget=1, out=tmp_path, **COMMON | changes)
 
-    monkeypatch.setattr(Sweep, "train", watched)
+    monkeypatch.setattr(Trainer, "train", watched)
     run(), run(precision="Highest"), run()
     with jax.default_matmul_precision("high"):
         assert run().settings.precision == "high"

@@ -11,14 +11,15 @@ import pytest
 
 import metaopt
 from metaopt import MetaoptError, baselines, benchmark, learned, tasks
-from metaopt.benchmark.report import comparisons, export, snippets, tables
-from metaopt.benchmark.sweep import Sweep
+from metaopt.benchmark.report import export, snippets, tables
+from metaopt.benchmark.trainer import Trainer
 
 pytestmark = pytest.mark.slow
 
 STEPS, RATES = 12, (0.02, 0.08)
 TARGETS = {"train": 1.0, "valid": 0.8, "test": 0.7, "old": -1.0}
-MINE = benchmark.tunable("mine", baselines.SGD, learning_rate="1e-3..0.01..0.1")
+PLAIN = {"schedule": None, "weight_decay": 0.0, "outer_rate_factor": 1.0}
+MINE = benchmark.tunable("mine", baselines.SGD, learning_rate="1e-3..0.01..0.1", **PLAIN)
 
 
 class Shifted(tasks.Task):
@@ -61,7 +62,7 @@ def valid_loss(tx):
 
 
 def run(out, **changes):
-    options = {"tasks": Shifted(), "search": "full", "trials": 6, "seeds": 2, "progress": False}
+    options = {"tasks": Shifted(), "trials": 6, "seeds": 2, "progress": False}
     return benchmark.run(out=out, **options | {"optimizers": "adamw", "max_budget": 4} | changes)
 
 
@@ -85,10 +86,10 @@ def results(folder):
 @pytest.fixture
 def trained(monkeypatch):
     """The number of runs in each call to train. No report is drawn."""
-    calls, train = [], Sweep.train
+    calls, train = [], Trainer.train
     monkeypatch.setattr(export, "write", lambda *_: None)
     monkeypatch.setattr(
-        Sweep,
+        Trainer,
         "train",
         lambda self, runs, *a, **k: calls.append(len(runs)) or train(self, runs, *a, **k),
     )
@@ -98,6 +99,7 @@ def trained(monkeypatch):
 def test_the_defaults_follow_the_search_and_the_task(results, tmp_path, trained):
     settings = results.settings
     assert (settings.steps, settings.split, settings.tuning_seeds) == (None, "valid", 1)
+    assert (settings.search, settings.finalists) == ("full", 3)
     assert results.tasks()[0].steps == STEPS and "12 steps" in tables.rankings(results)[0].title
     fixed = dict.fromkeys(["optimizers", "references"], "sgd:learning_rate=0.1")
     given = run(tmp_path, steps=200, split="train", max_budget=1, **fixed)
@@ -117,7 +119,7 @@ def test_the_winner_knows_what_the_task_told_it(tmp_path):
         def facts(self, num_steps):
             return tasks.Facts(epochs=4.0 * num_steps, fine_tuning=1.0)
 
-    run(tmp_path, tasks=Stating(), optimizers="pretrained", references="sgd", max_budget=1)
+    run(tmp_path, tasks=Stating(), optimizers="pretrained", references="pretrained", max_budget=1)
     results = benchmark.Results.read(tmp_path)
     losses = results.cell("pretrained", "shifted").outcome.finals("valid/loss")
     measured = pytest.approx(losses[0], rel=1e-4)
@@ -130,7 +132,7 @@ def test_the_winner_knows_what_the_task_told_it(tmp_path):
 def test_an_object_or_other_weights_must_be_given_again(results, folder):
     with pytest.raises(MetaoptError, match="given as an object"):
         results.optimizer("mine")
-    assert results.optimizer("mine", source=MINE).name == "SGD_lr0.1"
+    assert results.optimizer("mine", source=MINE).name.startswith("ByRole_(SGD_lr0.1)")
     with pytest.raises(MetaoptError, match="other weights"):
         results.optimizer("pooled", source=folder / f"{RATES[1]}.safetensors")
     results.members("adamw", "shifted")[0].spec = "foreign.py:optimizer"
@@ -143,7 +145,8 @@ def test_weights_under_one_label_pool(results):
     reference = results.cell("adamw", "shifted").outcome.finals("valid/loss")[0]
     gap = results.standing("pooled").gap
     assert gap.ratio == pytest.approx(np.mean(losses) / reference, rel=1e-4)
-    assert gap.interval == pytest.approx(np.sort(losses) / reference, rel=1e-4)
+    spread = 12.706 * abs(np.log(losses[0] / losses[1])) / 2  # by Student's t for two members
+    assert gap.interval == pytest.approx(gap.ratio * np.exp([-spread, spread]), rel=1e-2)
     second = results.optimizer("pooled", member=1).as_optax(STEPS)
     assert valid_loss(second) == pytest.approx(losses[1], rel=1e-4)
 
@@ -153,12 +156,12 @@ def test_a_wrong_num_steps_changes_only_what_reads_it(results):
         expected = valid_loss(results.optimizer("adamw").as_optax(declared))
         assert declared in (6, 24)
         assert outcome.finals("valid/loss")[0] == pytest.approx(float(expected), rel=1e-5)
-    rows = {name: row for name, *row in comparisons.misdeclared(results).rows}
+    rows = {name: row for name, *row in tables.misdeclared(results).rows}
     assert rows["mine"] == ["1.000"] * 4 != rows["adamw"]
 
 
 def test_the_old_domain_counts_each_row_before_and_after(results):
-    (table,) = comparisons.further_splits(results)
+    (table,) = tables.further_splits(results)
     assert table.rows[0] == ["before training", "1.06"]
     assert float(dict(table.rows)["mine"]) == pytest.approx((2 - 0.9**STEPS) ** 2 + 0.06, 1e-3)
 
@@ -176,14 +179,14 @@ def test_the_ladder_retunes_only_the_rate(results):
     assert kept(cell.other_budgets[0]) == pytest.approx(kept(cell.outcome), rel=0.02)
 
 
-def test_the_ladder_stops_where_more_steps_do_not_help(tmp_path, trained):
+def test_a_task_counts_where_more_steps_do_not_help(tmp_path, trained):
     overfits = "sgd:learning_rate=0.2"
-    results = run(tmp_path, optimizers=MINE, references=overfits, trials=3)
+    results = run(tmp_path, optimizers="sgd:learning_rate=0.16,label=mine", references=overfits)
     budgets = [o.steps for o in results.cell(overfits, "shifted").other_budgets]
     assert max(budgets) == 2 * STEPS and round(STEPS / 2) in budgets
     standing, table = results.standing("mine"), tables.rankings(results)[0]
-    assert standing.saturated == ("shifted",) and np.isnan(standing.speedup)
-    assert "in steps" not in table.header and "means nothing" in table.note
+    assert standing.saturated == ("shifted",) and "More steps do not help" in table.note
+    assert standing.speedup < 0.5 and standing.gap.ratio < 1  # a shorter run beats them both
 
 
 def edited(folder, to, **versions):
@@ -198,10 +201,10 @@ def test_reuse_takes_what_agrees_and_runs_the_rest(results, folder, tmp_path, tr
     again = run(tmp_path / "a", **options)
     assert not trained and again.cell("mine", "shifted").reused_from == str(folder)
     assert again.cell("adamw", "shifted").outcome == results.cell("adamw", "shifted").outcome
-    other = benchmark.tunable("mine", baselines.SGD, learning_rate="1e-3..0.05")
+    other = benchmark.tunable("mine", baselines.SGD, learning_rate="1e-3..0.05", **PLAIN)
     with pytest.warns(UserWarning, match="mine on shifted is not reused.*other options"):
         run(tmp_path / "b", **options | {"optimizers": other})
-    assert sum(trained) == 6 + 2
+    assert sum(trained) == 6 + 3 * 2 + 2
 
 
 @pytest.mark.parametrize(
@@ -231,4 +234,97 @@ def test_reuse_across_versions_costs_one_run(folder, tmp_path, trained):
 def test_more_trials_continue_from_the_cache(folder, tmp_path, trained):
     shutil.copytree(folder / "cells", tmp_path / "cells")
     run(tmp_path, optimizers=MINE, references=MINE, max_budget=1, trials=8)
-    assert sum(trained) <= 3 + 2  # a round that the smaller budget cut short runs again
+    assert sum(trained) <= 3 + 3 * 2 + 2  # a round that the smaller budget cut short runs again
+
+
+def test_a_stopped_benchmark_resumes_from_one_file(results, tmp_path, trained, monkeypatch):
+    """That file may be committed, and the next machine has no cache."""
+    options, train = {"optimizers": ["adamw", MINE], "max_budget": 2}, Trainer.train
+
+    def stopping_at(steps):
+        def stopping(self, runs, horizon, *arguments, **more):
+            if (self._candidate.label, horizon) == steps:
+                raise KeyboardInterrupt
+            return train(self, runs, horizon, *arguments, **more)
+
+        return stopping
+
+    for place, stop in enumerate([("mine", STEPS), ("adamw", STEPS // 2)]):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Trainer, "train", stopping_at(stop))
+            run(tmp_path / str(place), **options)
+        (tmp_path / str(place + 1)).mkdir()
+        shutil.copy(tmp_path / f"{place}/unfinished.json", tmp_path / str(place + 1))
+    trained.clear()
+    resumed = run(tmp_path / "2", **options)
+    budgets = resumed.cell("adamw", "shifted").other_budgets
+    assert sum(trained) == len(budgets[1].trials) + 2 and budgets[1].steps == STEPS // 2
+    assert resumed.cell("mine", "shifted").outcome == results.cell("mine", "shifted").outcome
+    assert not (tmp_path / "2/unfinished.json").exists()
+
+
+def test_an_untuned_rival_takes_one_setting_from_another_suite(tmp_path):
+    def named(name, curvature, steps):
+        task = Shifted(curvature)
+        task.name, task.num_steps = name, steps
+        return task
+
+    options = dict.fromkeys(["optimizers", "references"], "sgd:learning_rate=0.1")
+    options |= {"untuned": "sgd", "max_budget": 1, "trials": 8}
+    chosen = run(tmp_path / "a", tasks=[named("a", 1.0, 10), named("b", 2.0, 20)], **options)
+    point = chosen.record.untuned["untuned sgd"].point
+    applied = run(tmp_path / "b", untuned_from=tmp_path / "a", **options)
+    for results, task, steps in [(chosen, "a", 10), (chosen, "b", 20), (applied, "shifted", STEPS)]:
+        outcome = results.cell("untuned sgd", task).outcome
+        rate, decay = outcome.tuned["learning_rate"], outcome.tuned["weight_decay"]
+        assert rate == point["learning_rate"] and not outcome.trials
+        assert rate * decay * steps == pytest.approx(point["weight_decay"], rel=0.01)
+    stored = benchmark.Results.read(tmp_path / "b")
+    loss = valid_loss(stored.optimizer("untuned sgd").as_optax(STEPS))
+    assert loss == pytest.approx(outcome.finals("valid/loss")[0], rel=1e-4) and loss < 0.08
+    assert tables.untuned(stored).rows[0][1:3] == ["2 tasks, 0 of them here", "8"]
+    with pytest.raises(MetaoptError, match="no setting for untuned adamw"):
+        run(tmp_path / "c", untuned_from=tmp_path / "a", **options | {"untuned": "adamw"})
+
+
+class Rewarded(Shifted):
+    """It is judged by a return, which changes sign, as its loss does."""
+
+    name, metric, splits = "rewarded", "max:return", ("train",)
+
+    def loss(self, params, model_state, batch, key, training=True):
+        loss = super().loss(params, model_state, batch, key, training)[0] - 0.5
+        return loss, (None, {"return": -loss})
+
+
+def test_each_task_is_judged_by_its_own_split_and_metric(tmp_path):
+    slow, fast = "sgd:learning_rate=0.01", "sgd:learning_rate=0.02"
+    run(tmp_path, tasks=[Shifted(), Rewarded()], optimizers=[fast, MINE], references=slow)
+    results = benchmark.Results.read(tmp_path)
+    assert [task.curve for task in results.tasks()] == ["valid/loss", "train/return"]
+    for speedup in results.standing(fast).by_task.values():
+        assert speedup == (pytest.approx(2, rel=0.02), "")
+    assert [one.optimizer for one in results.ranking()] == ["mine", fast, slow]
+    assert results.cell("mine", "rewarded").outcome.tuned == {"learning_rate": 0.1}
+    gain = 0.99 ** (2 * STEPS) - 0.98 ** (2 * STEPS)
+    name, _, text = tables.gaps(results).rows[1]
+    assert name == "rewarded, train return (higher is better)" and text == f"+{gain:.3g} ± 0"
+    assert "learning_rate=0.1 (end of its range)" in (tmp_path / "tables.md").read_text()
+
+
+class Normalised(Shifted):
+    """Its state follows the weights, as batch norm's does, and its score is how far it lags."""
+
+    def init(self, key):
+        return super().init(key)[0], jnp.zeros(1)
+
+    def loss(self, params, model_state, batch, key, training=True):
+        if not training:
+            return abs(model_state - params["bias"])[0], (model_state, {})
+        return super().loss(params, None, batch, key)[0], ((model_state + params["bias"]) / 2, {})
+
+
+def test_the_models_state_is_refreshed_at_averaged_weights(tmp_path, trained):
+    both = dict.fromkeys(["optimizers", "references"], "sgd:learning_rate=0.05,ema=0.9,label=ema")
+    results = run(tmp_path, tasks=Normalised(), max_budget=1, **both)
+    assert results.cell("ema", "shifted").outcome.finals("valid/loss")[0] < 1e-5

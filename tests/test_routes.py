@@ -11,7 +11,7 @@ import metaopt
 from metaopt import benchmark, cli
 from metaopt._run.mesh import Mesh
 from metaopt.benchmark import candidates
-from metaopt.benchmark.sweep import Run, Sweep
+from metaopt.benchmark.trainer import Trainer
 from metaopt.benchmark.workload import Workload
 from metaopt.outer_train import problem
 from metaopt.outer_train.program import Program
@@ -58,8 +58,8 @@ def test_the_cpu_leaves_a_window_early():
 def test_a_sweep_and_its_evaluation_have_fixed_lengths(monkeypatch):
     monkeypatch.setenv("METAOPT_ROUTE", "accelerator")
     workload = Workload(metaopt.tasks.get("quadratic"), benchmark.Settings(), Mesh(2))
-    sweep = Sweep(workload, candidates.from_source("adamw"), ["learning_rate"])
-    assert not waits_for_the_host(sweep.trace(runs=4))
+    trainer = Trainer(workload, candidates.from_source("adamw"), ["learning_rate"])
+    assert not waits_for_the_host(trainer.trace(runs=4))
     weights = jax.tree.map(lambda x: np.zeros((4, *x.shape), x.dtype), workload.shapes)
     evaluate = workload.evaluate_all.trace((workload.batches, workload.counts(0, 1, 5)), weights)
     assert not waits_for_the_host(evaluate)
@@ -86,9 +86,9 @@ def test_the_routes_meta_train_alike(estimator, tmp_path, monkeypatch):
 def test_the_routes_give_the_same_curves_on_streamed_data(monkeypatch):
     def curves():
         workload = Workload(streamed(), benchmark.Settings(eval_batches=5), Mesh(2))
-        sweep = Sweep(workload, candidates.from_source("sgdm"), ["learning_rate"])
-        runs, steps = [Run({"learning_rate": 0.01 * n}, n) for n in (1, 2, 3)], []
-        scores = sweep.train(runs, 123, curves=True, on_steps=steps.append)
+        trainer = Trainer(workload, candidates.from_source("sgdm"), ["learning_rate"])
+        runs, steps = [({"learning_rate": 0.01 * n}, n) for n in (1, 2, 3)], []
+        scores = trainer.train(runs, 123, curves=True, on_steps=steps.append)
         assert sum(steps) == 3 * 123 and len(scores) == 3
         return scores
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from scipy import stats
 
-from metaopt.benchmark import Settings, scoring, standing, tuning
+from metaopt.benchmark import scoring
 from metaopt.benchmark.forecast import Forecast, Job
-from metaopt.benchmark.records import Cell, Outcome
 
 BUDGETS = np.array([50, 100, 200, 400])
 
@@ -34,58 +34,96 @@ def test_a_second_gradient_and_negative_scores():
 
 
 @pytest.mark.parametrize(
-    ("losses", "expected"), [((3, 2, 1), False), ((3, 2, 2), True), ((1.9, 2, 1), True)]
+    ("ladder", "score", "expected"),
+    [
+        ([1.0, 2, 3, 4], 1.5, (0.5, "<")),  # the reference overfits, and its shortest run beats us
+        ([4.0, 2, 3, 4], 1.9, (4, ">")),
+        ([4.0, 2, 8, 1], 2**0.5, (2 * 2**0.5, "")),  # at 200 steps its best is still 2
+        ([np.inf, 2, 1, 1], 3, (1, "<")),
+    ],
 )
-def test_a_task_is_saturated_unless_the_reference_gains_from_more_steps(losses, expected):
-    half, main, double = (
-        Outcome(steps=n, tuned={}, trials=[], curve_steps=[n], curves={"valid/loss": [[loss]] * 2})
-        for n, loss in zip((50, 100, 200), losses, strict=True)
-    )
-    cell = Cell(optimizer="muon", task="any", outcome=main, other_budgets=[half, double])
-    assert standing.is_saturated(cell, Settings(split="valid")) == expected
+def test_the_reference_scores_its_best_at_each_budget_or_less(ladder, score, expected):
+    assert speedup([score] * 2, ladder=np.array(ladder)) == pytest.approx(expected)
 
 
 def test_summaries():
     assert scoring.geometric_mean([1, 4, 16]) == pytest.approx(4)
-    assert scoring.interquartile_mean([1e-9, 2, 8, 1e3]) == pytest.approx(4)
+    assert scoring.trimmed_mean([1e-9, 2, 8, 1e3], 0.25) == pytest.approx(4)
     assert scoring.expected_best(np.array([3.0, 1, 2])) == pytest.approx([2, 4 / 3, 1])
     profile = scoring.performance_profile(np.array([[2.0, 1], [1, 0]]), np.array([1, 2, 99]))
     assert profile.tolist() == [[1, 1, 1], [0, 0.5, 0.5]]
 
 
-def test_the_interval_covers_the_spread_of_seeds():
-    match = scoring.Match(
-        1 / np.array([150, 300]), 100, BUDGETS, np.stack([1 / BUDGETS] * 2, 1), 1 / 8
-    )
-    assert scoring.bootstrap([match], [scoring.geometric_mean]) == [pytest.approx((1.5, 3))]
+def simulated(rng, truth, seeds, noise=0.05, members=1, spread=0.0):
+    """A loss that falls as a power of the steps. Half of its noise is shared by a seed's runs."""
+    budgets, shared = 100 * 2.0 ** np.arange(-3, 4), rng.normal(size=seeds)
+
+    def scores(steps):
+        errors = shared + rng.normal(size=(len(steps), seeds))
+        return steps[:, None] ** -0.4 * np.exp(noise * errors - noise**2)
+
+    own = 100 * truth * np.exp(spread * np.asarray(members, float))
+    return scoring.Match(scores(np.atleast_1d(own)), 100, budgets, scores(budgets), 1 / 8)
 
 
-@pytest.mark.parametrize(
-    ("best", "highest"), [(2.0**9, np.inf), (2.0**-8, np.inf), (2.0**-7, 2.0**-6)]
-)
-def test_the_grid_extends_until_its_best_is_inside(best, highest):
-    def evaluate(points):
-        rates = [point["learning_rate"] for point in points]
-        scores = [abs(np.log(rate / best)) if rate <= highest else np.inf for rate in rates]
-        return list(map(tuning.Trial, points, scores))
-
-    trials = tuning.rate_grid(evaluate, {"learning_rate": 1.0}, 5)
-    assert tuning.best(trials).tuned == {"learning_rate": best}
-    assert {best / 2, best * 2} <= {trial.tuned["learning_rate"] for trial in trials}
+def coverage(intervals, truth):
+    return np.mean([low <= truth <= high for low, high in intervals])
 
 
-def test_members_are_resampled_together_on_all_tasks():
-    """Were each task to draw its own members, ten tasks would hide the difference between them."""
-    ratio = scoring.Ratio(np.array([[1.0, 1.0], [3.0, 3.0]]), np.ones(2))
-    assert scoring.bootstrap([ratio] * 10, [scoring.geometric_mean]) == [pytest.approx((1, 3))]
+@pytest.mark.parametrize("seeds", [2, 4, 8])
+def test_the_intervals_of_one_task_cover_95_times_in_100(seeds):
+    rng = np.random.default_rng(0)
+    matches = [simulated(rng, 1.5, seeds) for _ in range(600)]
+    assert 0.93 < coverage([match.interval() for match in matches], 1.5) < 0.975
+    gaps = [scoring.gap(match.scores[0], match.reference_scores[3]) for match in matches]
+    assert 0.93 < coverage([gap.interval for gap in gaps], 1.5**-0.4) < 0.975
+    differences = [(gap.difference - gap.margin, gap.difference + gap.margin) for gap in gaps]
+    assert 0.93 < coverage(differences, 150**-0.4 - 100**-0.4) < 0.975
 
 
-@pytest.mark.parametrize(
-    ("after", "expected"),
-    [([0.9, 0.91, 0.92], True), ([0.8, 1.0, 1.15], False), ([0.5, 0.5, np.inf], False)],
-)
-def test_more_steps_help_only_beyond_the_noise(after, expected):
-    assert scoring.improves(np.ones(3), np.array(after)) == expected
+@pytest.mark.parametrize("tasks", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (8, 20))])
+def test_the_intervals_of_a_suite_cover_95_times_in_100(tasks):
+    rng = np.random.default_rng(0)
+    suites = [
+        [simulated(rng, 1.2 * np.exp(0.3 * rng.normal()), seeds=3) for _ in range(tasks)]
+        for _ in range(500)
+    ]
+    for trim in (0, 0.25):
+        assert 0.925 < coverage([scoring.mean_speedup(s, trim)[1] for s in suites], 1.2) < 0.975
+    pairs = [[(match.scores, match.reference_scores[3]) for match in suite] for suite in suites]
+    gaps = [scoring.mean_gap(suite, [1] * tasks).interval for suite in pairs]
+    assert 0.925 < coverage(gaps, 1.2**-0.4) < 0.975
+
+
+@pytest.mark.slow
+def test_an_interval_counts_the_spread_between_members():
+    """The same weights serve every task, so more tasks cannot average their luck away."""
+    rng, intervals = np.random.default_rng(0), []
+    for _ in range(300):
+        members = rng.normal(size=3)
+        suite = [simulated(rng, 1.2, seeds=3, members=members, spread=0.2) for _ in range(6)]
+        intervals.append(scoring.mean_speedup(suite)[1])
+    assert 0.925 < coverage(intervals, 1.2) < 0.99
+
+
+def exact(truth, seeds=2):
+    return simulated(np.random.default_rng(0), truth, seeds, noise=0.0)
+
+
+def test_a_suites_interval_is_students():
+    truths = [0.94, 1.1, 1.2, 1.3, 1.5, 1.45]
+    expected = np.exp(stats.ttest_1samp(np.log(truths), 0).confidence_interval())
+    assert scoring.mean_speedup(list(map(exact, truths)))[1] == pytest.approx(expected)
+
+
+def test_a_bound_leaves_its_side_open_and_one_seed_gives_no_interval():
+    assert exact(20).interval() == (8, np.inf) and exact(0.01).interval() == (0, 1 / 8)
+    suite = list(map(exact, [1.1, 1.2, 1.3, 20]))
+    (_, (low, high)), (_, middle) = (scoring.mean_speedup(suite, trim) for trim in (0, 0.25))
+    assert 0 < low < high == np.inf and 0 < middle[0] < middle[1] < np.inf
+    alone = exact(2, seeds=1)
+    gap = scoring.gap(alone.scores, alone.reference_scores[3])
+    assert np.isnan([alone.interval(), scoring.mean_speedup([alone] * 2)[1], gap.interval]).all()
 
 
 def test_the_forecast_learns_what_each_task_and_optimizer_costs():

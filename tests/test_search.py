@@ -1,31 +1,39 @@
-"""The full search and users' ranges, on surfaces in NumPy."""
+"""The searches and users' ranges, on surfaces in NumPy."""
 
 import numpy as np
 import pytest
 
-from metaopt import Layout, MetaoptError, baselines, benchmark, layout
-from metaopt.baselines.full_spaces import for_model, full_space
-from metaopt.baselines.spaces import Choice, Interval
-from metaopt.benchmark import bayesian, candidates, tuning
+from metaopt import Layout, MetaoptError, baselines, layout
+from metaopt.baselines.registry import full_space
+from metaopt.baselines.spaces import Choice, Interval, for_model
+from metaopt.benchmark import candidates, search
 
 STEPS = 1000
 
 
-def search(surface, space, budget=16):
-    rounds = []
+def trials_on(surface, rounds=None):
+    """The surface gives a score, or one for each task."""
 
-    def evaluate(points):
-        rounds.append(points)
-        return [tuning.Trial(point, surface(**point)) for point in points]
+    def evaluate(points, seeds):
+        if rounds is not None:
+            rounds.append(points)
+        return np.array(
+            [[np.atleast_1d(surface(**point)) for _ in seeds] for point in points], float
+        )
 
-    return bayesian.search(evaluate, space, budget, STEPS), rounds
+    return search.Trials(evaluate, seeds=1)
+
+
+def searched(surface, space, budget=16, rounds=None):
+    search.bayesian(trials := trials_on(surface, rounds), space, budget)
+    return trials
 
 
 def valley(best_rate, best_decay):
     """Zero at its lowest. More decay wants a higher rate, and 20 times too high a rate diverges."""
 
     def score(learning_rate, weight_decay, outer_rate_factor, embedding_rate_factor, momentum, b2):
-        decay = np.log((learning_rate * weight_decay * STEPS + 0.3) / (best_decay + 0.3))
+        decay = np.log((weight_decay + 0.3) / (best_decay + 0.3))
         rate = np.log(learning_rate / best_rate) - 0.3 * decay
         others = np.log(outer_rate_factor / 4) ** 2 + np.log((1 - momentum) / 0.1) ** 2
         routing = 0.05 * (embedding_rate_factor is not None)
@@ -38,22 +46,57 @@ def valley(best_rate, best_decay):
     ("rate", "decay"), [(0.01, 0.3), (0.02, 8), (1e-4, 0)], ids=["usual", "overfits", "fine-tunes"]
 )
 def test_sixteen_trials_come_near_the_best(rate, decay):
-    trials, rounds = search(valley(rate, decay), full_space("muon"))
-    assert len({repr(trial.tuned) for trial in trials}) == 16
+    trials = searched(valley(rate, decay), full_space("muon"), rounds=(rounds := []))
+    assert len(set(map(repr, trials.points))) == 16
     assert all(len({point["embedding_rate_factor"] for point in pair}) == 1 for pair in rounds)
-    assert tuning.best(trials).score < 0.02 < 0.08 < trials[0].score
+    assert trials.scores.min() < 0.02 < 0.08 < trials.scores[0]
 
 
 def test_a_larger_budget_continues_a_smaller_one():
-    few, many = (search(valley(0.01, 1), full_space("muon"), budget)[0] for budget in (9, 12))
+    few, many = (searched(valley(0.01, 1), full_space("muon"), size).points for size in (9, 12))
     assert many[:9] == few
 
 
 def test_the_search_ends_when_everything_diverges_or_has_been_tried():
-    trials, _ = search(lambda **_: np.inf, full_space("sgd"), 8)
-    assert min(trial.tuned["learning_rate"] for trial in trials) == 0.15 / 2000
-    trials, _ = search(lambda a, b: a * b, {"a": Choice((1, 2, 3)), "b": Choice((1, -1))})
-    assert len(trials) == 6 and tuning.best(trials).tuned == {"a": 3, "b": -1}
+    trials = searched(lambda **_: np.inf, full_space("sgd"), 8)
+    assert min(point["learning_rate"] for point in trials.points) == 0.15 / 2000
+    trials = searched(lambda a, b: a * b, {"a": Choice((1, 2, 3)), "b": Choice((1, -1))})
+    assert len(trials.points) == 6 and trials.choose(0) == {"a": 3, "b": -1}
+
+
+def test_a_finalist_that_was_lucky_on_one_seed_loses():
+    scores = {"lucky": [1.0, 9, 9], "sound": [2.0, 2, 2], "fair": [3.0, 3, 3], "out": [4.0, 0, 0]}
+
+    def evaluate(points, seeds):
+        return np.array([[[scores[p["name"]][seed % 4]] for seed in seeds] for p in points])
+
+    trials = search.Trials(evaluate, seeds=1)
+    trials.run([{"name": name} for name in scores])
+    assert (trials.choose(0), trials.choose(3)) == ({"name": "lucky"}, {"name": "sound"})
+    assert list(trials.reruns) == [0, 1, 2]
+
+
+def test_one_setting_for_several_tasks_ignores_their_scales_and_signs():
+    def surface(learning_rate):
+        errors = np.log(learning_rate / np.array([1e-4, 1e-3, 1e-2])) ** 2
+        return errors * [1e6, 1, 1] - [0, 50, 0]
+
+    trials = searched(surface, {"learning_rate": Interval(1e-6, 1.0, start=0.1)})
+    assert 3e-4 < trials.choose(3)["learning_rate"] < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("best", "highest"), [(2.0**9, np.inf), (2.0**-8, np.inf), (2.0**-7, 2.0**-6)]
+)
+def test_the_grid_extends_until_its_best_is_inside(best, highest):
+    trials = trials_on(
+        lambda learning_rate: (
+            abs(np.log(learning_rate / best)) if learning_rate <= highest else np.inf
+        )
+    )
+    search.rate_grid(trials, {"learning_rate": 1.0}, 5)
+    assert trials.choose(0) == {"learning_rate": best}
+    assert {best / 2, best * 2} <= {point["learning_rate"] for point in trials.points}
 
 
 @pytest.mark.parametrize("name", [*baselines.names(), "adan"])
@@ -62,7 +105,7 @@ def test_every_full_space_is_within_its_optimizers_limits(name):
 
 
 @pytest.mark.parametrize(
-    ("tensors", "searched"),
+    ("tensors", "expected"),
     [
         ({"embed": (9, 4), "hidden": (4, 4)}, {"outer_rate_factor", "embedding_rate_factor"}),
         ({"hidden": (4, 4), "bias": (4,)}, {"outer_rate_factor"}),
@@ -71,9 +114,9 @@ def test_every_full_space_is_within_its_optimizers_limits(name):
     ],
 )
 @pytest.mark.parametrize("name", ["muon", "soap"])
-def test_no_trial_goes_to_layers_that_the_model_lacks(name, tensors, searched):
+def test_no_trial_goes_to_layers_that_the_model_lacks(name, tensors, expected):
     views = layout.read(Layout(), {key: np.zeros(shape) for key, shape in tensors.items()})
-    assert {key for key in for_model(full_space(name), views) if "factor" in key} == searched
+    assert {key for key in for_model(full_space(name), views) if "factor" in key} == expected
 
 
 def test_a_spec_fixes_options_and_replaces_ranges():
@@ -99,8 +142,3 @@ def test_a_spec_fixes_options_and_replaces_ranges():
 def test_a_bad_range_is_refused_at_once(spec, message):
     with pytest.raises(MetaoptError, match=message):
         candidates.from_source(spec).check(STEPS)
-
-
-def test_a_factory_must_give_an_optimizer():
-    with pytest.raises(MetaoptError, match=r"must give a base\.Optimizer"):
-        benchmark.tunable("mine", lambda rate: rate, rate="1..2").check(STEPS)

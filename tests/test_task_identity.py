@@ -100,7 +100,7 @@ def test_a_benchmark_describes_its_task_and_notices_later_rows(tmp_path, capsys,
     assert LINE in (tmp_path / "out/report.html").read_text()
     (tmp_path / "first.json").write_bytes((tmp_path / "out/results.json").read_bytes())
     with monkeypatch.context() as patch:
-        patch.delattr("metaopt.benchmark.sweep.Sweep.train")
+        patch.delattr("metaopt.benchmark.trainer.Trainer.train")
         assert run(stream(changed_from=8), progress=False) == first  # rows that it never reads
     assert not capsys.readouterr().err
     assert first < 0.1 and run(stream(changed_from=4)) > 0.5

@@ -1,4 +1,4 @@
-"""Fair comparison of optimizers: tuning, runs, scores and the report."""
+"""Compares optimizers fairly: it tunes them, runs them, scores them and writes the report."""
 
 from metaopt.benchmark.candidates import tunable
 from metaopt.benchmark.report.export import report

@@ -1,4 +1,4 @@
-"""How long the rest of a benchmark will take, when its parts differ greatly in cost."""
+"""Estimates how long the rest of a benchmark will take, when its parts differ greatly in cost."""
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -10,9 +10,15 @@ from metaopt._util.progress import Report
 
 PERCENT = 100
 
+OnProgress = Callable[[float], None]
+"""This function hears what share of a job is done."""
+
 
 class Job(NamedTuple):
+    """A part of a benchmark."""
+
     task: str
+    """The task's name."""
     kind: Hashable
     """Jobs of one kind, such as an optimizer's, are about equally slow for their work."""
 
@@ -28,11 +34,11 @@ class Forecast:
     ) -> None:
         self._work, self._report, self._clock = work, report, clock
         self._left, self._began = dict(work), clock()
-        self._seconds: dict[Job, float] = {}  # of whole jobs; one from the cache tells nothing
+        self._seconds: dict[Job, float] = {}  # a job from the cache has no entry
         self._running: tuple[Job, float] | None = None
 
-    def start(self, job: Job, note: str) -> Callable[[float], None]:
-        """Ends the job before. Returns a function that hears what share of this one is done."""
+    def start(self, job: Job, note: str) -> OnProgress:
+        """Ends the job before, and begins this one."""
         if self._running:
             last, began = self._running
             del self._left[last]
@@ -53,6 +59,7 @@ class Forecast:
         return on_progress
 
     def seconds_left(self) -> float | None:
+        """Returns the estimate, or None until some job has run."""
         if not self._seconds:
             return None
         logs = np.log([seconds / self._work[job] for job, seconds in self._seconds.items()])

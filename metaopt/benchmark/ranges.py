@@ -10,9 +10,9 @@ from typing import Any
 from metaopt._config import specs
 from metaopt._util import limits
 from metaopt._util.errors import MetaoptError
-from metaopt.baselines.full_spaces import TOTAL_DECAY
-from metaopt.baselines.spaces import Choice, Interval, Setting
-from metaopt.benchmark.tuning import RATE, Point
+from metaopt.baselines.spaces import TOTAL_DECAY, Choice, Interval, Setting
+from metaopt.benchmark.records import Point
+from metaopt.benchmark.search import RATE
 
 _NUMBER = r"\s*[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?\s*"
 _RANGE = re.compile(rf"{_NUMBER}(?:\.\.{_NUMBER}){{1,2}}", re.IGNORECASE)
@@ -22,7 +22,7 @@ Own = dict[str, Interval | Choice]
 
 
 def in_options(options: Mapping[str, Any]) -> Own:
-    """The options that ask for a search."""
+    """Finds the options that ask for a search."""
     found: Own = {}
     for key, value in options.items():
         if not isinstance(value, str) or key in _NEVER_SEARCHED:
@@ -55,7 +55,7 @@ def _interval(key: str, text: str) -> Interval:
 
 
 def lowest(space: Own) -> Point:
-    """A point of the space, with whole numbers as a SPEC gives them."""
+    """Returns the lowest point of the space, with whole numbers as a SPEC gives them."""
 
     def low(span: Interval) -> float:
         return int(span.low) if span.low.is_integer() else span.low
@@ -64,7 +64,7 @@ def lowest(space: Own) -> Point:
 
 
 def as_declared(space: Own, owner: type | None) -> Own:
-    """Checked against `owner`'s fields. A decay rate is searched in one minus its value."""
+    """Checks the ranges against `owner`'s fields. A decay rate is searched as one minus it."""
     fields = limits.annotations(owner) if owner and dataclasses.is_dataclass(owner) else {}
     declared = dict(space)
     for key, span in space.items():

@@ -1,25 +1,55 @@
-"""A benchmark's results: reading, merging and ranking them."""
+"""A benchmark's results, and the standings that follow from them."""
 
 import collections
+import dataclasses
 import functools
-import json
 from collections.abc import Sequence
 
 import numpy as np
-import pydantic
 
-from metaopt._util import facts, files
+from metaopt._rules import facts
+from metaopt._util import files
 from metaopt._util.errors import MetaoptError, unknown
 from metaopt.base import Optimizer
-from metaopt.benchmark import candidates, merging, standing
+from metaopt.benchmark import candidates, records, scoring
 from metaopt.benchmark.candidates import Candidate
-from metaopt.benchmark.records import FORMAT_VERSION, Cell, Outcome, Record, TaskRecord
-from metaopt.benchmark.scoring import Match
-from metaopt.benchmark.standing import Pair, Standing
+from metaopt.benchmark.records import Cell, Outcome, Record, TaskRecord
+from metaopt.benchmark.scoring import Gap, Interval, Match, Speedup
 from metaopt.layout import Layout
 
-FILE_NAME = "results.json"
-_MOST_BYTES = 256 << 20
+
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    """One optimizer against one reference. Means over tasks are geometric."""
+
+    optimizer: str
+    """The optimizer's label."""
+    speedup: float
+    """The mean speed-up in steps."""
+    bound: str
+    """It is `>` or `<` if some tasks gave bounds, and `~` if they gave both kinds."""
+    interval: Interval
+    """The 95% interval of the mean. An open side ends in 0 or infinity, and one seed gives NaN."""
+    iqm: float
+    """The interquartile mean of the speed-ups."""
+    iqm_interval: Interval
+    """The 95% interval of the interquartile mean."""
+    by_task: dict[str, Speedup]
+    """The speed-up on each task on which the reference ran."""
+    wall_clock: dict[str, float]
+    """The speed-up in time on each of those tasks on which both optimizers were timed."""
+    trials: float
+    """The mean number of trials on a task."""
+    diverged: int
+    """The number of reported runs that diverged."""
+    failed_cells: int
+    """The number of tasks on which the optimizer raised an error."""
+    saturated: tuple[str, ...]
+    """The tasks on which more steps did not help the reference. They count like any other."""
+    gap: Gap
+    """The mean ratio of the final values to the reference's."""
+    gap_by_task: dict[str, Gap]
+    """The ratio and the difference on each task."""
 
 
 class Results:
@@ -40,7 +70,7 @@ class Results:
 
     References:
         Agarwal et al., Deep Reinforcement Learning at the Edge of the Statistical Precipice, 2021,
-        for the interquartile mean and its intervals. https://arxiv.org/abs/2108.13264
+        for the interquartile mean. https://arxiv.org/abs/2108.13264
     """
 
     def __init__(self, record: Record, measured: Sequence[Candidate] = ()) -> None:
@@ -56,35 +86,19 @@ class Results:
 
     @classmethod
     def read(cls, path: files.PathLike) -> "Results":
-        """From `results.json`, or the folder that holds it."""
-        path = files.expand(path)
-        path = path / FILE_NAME if path.is_dir() else path
-        try:
-            content = dict(json.loads(files.read_text(path, "results file", _MOST_BYTES)))
-        except MetaoptError:
-            raise
-        except (ValueError, TypeError, RecursionError) as error:
-            raise MetaoptError(f"{path} is cut, or is not a results file: {error}.") from error
-        files.check_version(path, content.get("format_version"), FORMAT_VERSION)
-        try:
-            return cls(Record.model_validate(content))
-        except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            place = ".".join(map(str, problem["loc"]))
-            raise MetaoptError(
-                f"{path} is not a results file: {place} {problem['msg']}."
-            ) from error
+        """Reads a `results.json`, or the folder that holds it."""
+        return cls(Record.read(path))
 
     def cell(self, optimizer: str, task: str) -> Cell:
-        """An optimizer's tuning, curves and step time on a task.
+        """Returns an optimizer's tuning, curves and step time on a task.
 
-        Of weights that share a label, it has the runs of all, and the tuning of the first.
+        Where weights share a label, the cell has the runs of all, and the tuning of the first.
         """
         missing = Cell(optimizer=optimizer, task=task, error="It was not run.")
         return self._cells.get((optimizer, task), missing)
 
     def members(self, optimizer: str, task: str) -> list[Cell]:
-        """A cell for each of the weights that share this label; usually one."""
+        """Returns a cell for each of the weights that share this label, which is usually one."""
         return list(self._members.get((optimizer, task), ()))
 
     def optimizer(
@@ -94,14 +108,14 @@ class Results:
         member: int = 0,
         source: files.PathLike | Optimizer | Candidate | None = None,
     ) -> Optimizer:
-        """The optimizer as it was tuned for a task, with its schedule, layout and `Facts`.
+        """Returns the optimizer as it was tuned for a task, with its schedule, layout and `Facts`.
 
         Args:
             label: Its name in these results.
-            task: It may be left out if there is only one.
-            member: Which of the weights that share the label.
-            source: What `benchmark.run` was given, for results that were read from a file, if that
-                was an object or your own code, or if its weight file has moved.
+            task: The task's name, which may be left out if there is only one.
+            member: Its place among the weights that share the label.
+            source: What `benchmark.run` was given. Results that were read from a file need it for
+                an object, for your own code, and for a weight file that has moved.
 
         Examples:
             >>> from metaopt import benchmark
@@ -123,17 +137,17 @@ class Results:
         given = self._measured.get((label, member)) if source is None else source
         optimizer = candidates.rebuilt(cell, self.record.spec_of(cell), given)
         stated, layout = facts.Facts(**tasks[task].facts), tasks[task].layout
-        optimizer = optimizer._with_facts(
-            functools.partial(facts.scaled, stated, tasks[task].steps)
+        return optimizer.with_defaults(
+            layout=None if layout is None else Layout(**layout),
+            facts=functools.partial(facts.scaled, stated, tasks[task].steps),
         )
-        return optimizer._with_layout(None if layout is None else Layout(**layout))
 
     def _check_label(self, label: str) -> None:
         if label not in self.optimizers:
             raise unknown("optimizer in these results:", label, self.optimizers)
 
     def tasks(self, variant: str = "") -> list[TaskRecord]:
-        """Those of the main benchmark, or of one of `variants`: another horizon or width."""
+        """Lists the tasks of the main benchmark, or of one of `variants`."""
         return [task for task in self.record.tasks if task.variant == variant]
 
     @property
@@ -141,42 +155,109 @@ class Results:
         """The cells that raised an error."""
         return [cell for cell in self.record.cells if cell.error]
 
-    def match(self, optimizer: str, task: TaskRecord, reference: str) -> Match | None:
-        """None if the reference failed on the task."""
-        cells = (self.cell(name, task.name) for name in (optimizer, reference))
-        return standing.match(Pair(task, *cells), self.settings)
+    def scores(self, optimizer: str, task: TaskRecord) -> np.ndarray:
+        """Returns the final score of each seed, with a row for each member if there are several.
 
-    def pairs(self, optimizer: str, reference: str | None = None, variant: str = "") -> list[Pair]:
-        """For each task, an optimizer's cell and a reference's, by default the first's."""
-        names = optimizer, reference or self.record.references[0]
-        return [Pair(t, *(self.cell(n, t.name) for n in names)) for t in self.tasks(variant)]
+        Lower is better, and a failure is infinite.
+        """
+        outcome, seeds = self.cell(optimizer, task.name).outcome, self.settings.seeds
+        scores = outcome.scores(task) if outcome else np.full(seeds, np.inf)
+        return scores if len(scores) == seeds else scores.reshape(-1, seeds)
+
+    def match(self, optimizer: str, task: TaskRecord, reference: str) -> Match | None:
+        """Sets an optimizer against a reference's budgets, unless the reference failed."""
+        ours, theirs = self.cell(optimizer, task.name), self.cell(reference, task.name)
+        if theirs.outcome is None:
+            return None
+        ladder = sorted([theirs.outcome, *theirs.other_budgets], key=lambda outcome: outcome.steps)
+        return Match(
+            self.scores(optimizer, task),
+            task.steps * ours.gradients_per_step,
+            np.array([outcome.steps * theirs.gradients_per_step for outcome in ladder]),
+            np.array([outcome.scores(task) for outcome in ladder]),
+            floor=theirs.gradients_per_step / ours.gradients_per_step / self.settings.max_budget,
+        )
+
+    def gap(self, optimizer: str, reference: str, tasks: Sequence[TaskRecord]) -> Gap:
+        """Compares the final values. If the tasks' directions differ, a lower ratio is better."""
+        signs = [task.judged_by.sign for task in tasks]
+        pairs = [
+            (sign * self.scores(optimizer, task), sign * self.scores(reference, task))
+            for sign, task in zip(signs, tasks, strict=True)
+        ]
+        return scoring.mean_gap(pairs, [sign * max(signs) for sign in signs])
 
     def standing(self, optimizer: str, reference: str | None = None, variant: str = "") -> Standing:
-        """An optimizer's speed-ups and gaps in score over a reference, by default the first."""
+        """Returns an optimizer's speed-ups and gaps over a reference, by default the first."""
         reference = reference or self.record.references[0]
         self._check_label(optimizer)
         if reference not in self.record.references:
             raise unknown("reference in these results:", reference, self.record.references)
         key = optimizer, reference, variant
         if key not in self._standings:
-            self._standings[key] = standing.stand(optimizer, self.pairs(*key), self.settings)
+            self._standings[key] = self._stand(optimizer, reference, self.tasks(variant))
         return self._standings[key]
 
+    def _stand(self, optimizer: str, reference: str, tasks: list[TaskRecord]) -> Standing:
+        matches = {t.name: m for t in tasks if (m := self.match(optimizer, t, reference))}
+        by_task = {task: match.speedup() for task, match in matches.items()}
+        wall_clock = {}
+        for task, speedup in by_task.items():
+            ours, theirs = self.cell(optimizer, task), self.cell(reference, task)
+            if ours.timing and theirs.timing:
+                in_steps = speedup.value * ours.gradients_per_step / theirs.gradients_per_step
+                wall_clock[task] = (
+                    in_steps * theirs.timing.over_reference / ours.timing.over_reference
+                )
+        mean, interval = scoring.mean_speedup(list(matches.values()))
+        iqm, iqm_interval = scoring.mean_speedup(list(matches.values()), trim=0.25)
+        bounds = {speedup.bound for speedup in by_task.values()} - {""}
+        ran = [(t, o) for t in tasks if (o := self.cell(optimizer, t.name).outcome)]
+        return Standing(
+            optimizer,
+            speedup=mean,
+            bound="~" if len(bounds) > 1 else "".join(bounds),
+            interval=interval,
+            iqm=iqm,
+            iqm_interval=iqm_interval,
+            by_task=by_task,
+            wall_clock=wall_clock,
+            trials=sum(len(outcome.trials) for _, outcome in ran) / max(len(ran), 1),
+            diverged=sum(int(np.isinf(outcome.scores(task)).sum()) for task, outcome in ran),
+            failed_cells=len(tasks) - len(ran),
+            saturated=tuple(task.name for task in tasks if self._is_saturated(reference, task)),
+            gap=self.gap(optimizer, reference, tasks),
+            gap_by_task={task.name: self.gap(optimizer, reference, [task]) for task in tasks},
+        )
+
+    def _is_saturated(self, reference: str, task: TaskRecord) -> bool:
+        others = self.cell(reference, task.name).other_budgets
+        means = [(self.scores(reference, task).mean(), task.steps)]
+        means += [(outcome.scores(task).mean(), outcome.steps) for outcome in others]
+        return min(means)[1] <= task.steps < max(steps for _, steps in means)
+
     def ranking(self, reference: str | None = None, variant: str = "") -> list[Standing]:
-        """Best first: by speed-up if every task has one, and else by the gap in score."""
-        sign = -1 if self.settings.metric.startswith("-") else 1
+        """Lists the best first: by speed-up, then by the ratio, then by wins on single tasks."""
+        tasks = self.tasks(variant)
+        sign = max(task.judged_by.sign for task in tasks)
+        standings = [self.standing(name, reference, variant) for name in self.optimizers]
+        has_ratios = all(s.gap.ratio > 0 or s.diverged or s.failed_cells for s in standings)
+        means = {
+            name: np.array([self.scores(name, task).mean() for task in tasks])
+            for name in self.optimizers
+        }
 
         def place(one: Standing) -> tuple[float, ...]:
-            keys = np.nan_to_num([-one.speedup, sign * one.gap.ratio], nan=np.inf)
-            # Or one that overfits would gain by the very tasks that are left out.
-            return tuple(keys[::-1] if one.saturated else keys)
+            speedup = round(one.speedup, 9) if self.settings.max_budget > 1 else 1
+            wins = sum((means[one.optimizer] < theirs).sum() for theirs in means.values())
+            ratio = sign * one.gap.ratio if has_ratios else 0
+            return tuple(np.nan_to_num([-speedup, ratio, -wins], nan=np.inf))
 
-        standings = [self.standing(name, reference, variant) for name in self.optimizers]
         return sorted(standings, key=place)
 
 
 def _pooled(members: list[Cell]) -> Cell:
-    """One cell with the runs of all. It has failed if any of them has."""
+    """Makes one cell with the runs of all. It has failed if any of them has."""
     if len(members) == 1 or not all(cell.outcome for cell in members):
         return next((cell for cell in members if not cell.outcome), members[0])
 
@@ -197,8 +278,7 @@ def _pooled(members: list[Cell]) -> Cell:
 
 
 def merge(paths: Sequence[files.PathLike]) -> Results:
-    """One set of results from several, if they were measured alike and form a full table."""
+    """Makes one set of results from several, if they were measured alike and form a full table."""
     if not paths:
         raise MetaoptError("Give at least one benchmark folder.")
-    records = [Results.read(path).record for path in paths]
-    return Results(merging.merged(paths, records))
+    return Results(records.merged(paths, [Record.read(path) for path in paths]))

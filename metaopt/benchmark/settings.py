@@ -1,26 +1,28 @@
 """The settings of a benchmark."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import jax
 import pydantic
 
 from metaopt._config import settings as config
 from metaopt._config import specs
-from metaopt._config.settings import AnyCase, Count, Metric, OneOrMany, Positive, Specs, Whole
-from metaopt._util.errors import check_count
+from metaopt._config.settings import AnyCase, Count, OneOrMany, Positive, Specs, Whole
+from metaopt._util.errors import MetaoptError, check_count
 from metaopt.tasks import TaskFamily
+from metaopt.tasks.metrics import Metric
 
-Search = Literal["grid", "random", "full"]
+Search = Literal["full", "grid", "random"]
 
 USUAL_STEPS = 200
-_FULL_SEARCH = {"trials": 16, "tuning_seeds": 1}
+_FULL_SEARCH = {"trials": 16, "tuning_seeds": 1, "finalists": 3}
+_OTHER_SEARCHES = {"trials": 7, "tuning_seeds": 2, "finalists": 0}
 _MOST = {"steps": 10**8, "horizons": 10**8, "seeds": 10_000, "eval_batches": 100_000}
 
 
 def _precision(name: object) -> str:
-    """Any name that JAX has for a precision. Only its dot algorithms have capitals."""
+    """Accepts any name that JAX has for a precision. Only its dot algorithms have capitals."""
     name = str(name).strip()
     name = name.upper() if "_" in name else name.lower()
     try:
@@ -43,49 +45,56 @@ class Settings(config.Settings):
     """
 
     optimizers: Specs = ("adamw", "muon", "pretrained")
-    """SPECs. A hand-designed one is tuned, unless its SPEC gives learning_rate."""
+    """The SPECs to compare. A hand-designed optimizer is tuned, unless it has a learning_rate."""
     tasks: Specs = ("quick",)
-    """Tasks, suites, data files or my.py:task."""
-    steps: Count | None = USUAL_STEPS
-    """The step budget. Unless it is given, a task that has a budget of its own takes that."""
+    """The tasks, as names, suites, data files or my.py:task."""
+    steps: Count | None = None
+    """The step budget. By default each task takes its own, or 200 if it has none."""
     seeds: Count = 4
-    """Fresh seeds for the reported runs, the same for every optimizer."""
+    """The number of fresh seeds for the reported runs. Every optimizer gets the same ones."""
     seed: Whole = 0
-    """Changes every seed."""
+    """Another value changes every seed."""
     references: Specs = ("adamw",)
     """Speed-ups are measured over each of these. The first decides the ranking."""
     max_budget: Annotated[Count, pydantic.Field(le=1024)] = 8
     """A reference is retuned at steps x 2^k, from steps / max_budget to steps x max_budget."""
-    split: Annotated[Literal["train", "valid"], AnyCase] = "train"
-    """The data on which trials are selected and speed-ups are measured. With the full search, the
-    default is valid, if every task has it."""
-    metric: Metric = "loss"
-    """What is minimised there. A minus sign maximises, as in -accuracy."""
-    search: Annotated[Search, AnyCase] = "grid"
-    """A grid of rates that extends itself; quasi-random points of the search space; or full, which
-    tunes the rate, the outer layers, momentum and weight decay by Bayesian optimisation."""
-    trials: Annotated[Count, pydantic.Field(ge=3, le=10_000)] = 7
-    """The size of the first grid, or the number of points. The full search defaults to 16."""
-    tuning_seeds: Count = 2
-    """Seeds for each trial. No reported run uses them. With the full search, the default is 1."""
+    split: Annotated[Literal["auto", "train", "valid"], AnyCase] = "auto"
+    """The data on which runs are judged. Auto is valid where a task has it, and else train."""
+    metric: Annotated[str, AnyCase] = "auto"
+    """What is judged there, such as loss, accuracy, max:NAME or min:NAME. Auto is the task's own
+    choice, which is usually its loss."""
+    search: Annotated[Search, AnyCase] = "full"
+    """The full search tunes the rate, weight decay, the outer layers and momentum together. The
+    grid tunes only the rate. The random search tries quasi-random points."""
+    trials: Annotated[Count, pydantic.Field(ge=3, le=10_000)] | None = None
+    """The settings that each optimizer tries. The default is 16 for the full search, else 7."""
+    tuning_seeds: Count | None = None
+    """The seeds of each trial. The default is 1 for the full search, else 2."""
+    finalists: Whole | None = None
+    """This many of the best trials run on two more seeds before one is chosen. The default is 3
+    for the full search, else 0."""
+    untuned: Annotated[tuple[str, ...], OneOrMany] = ()
+    """These SPECs also run with one setting for all tasks, as rivals to an untuned optimizer."""
+    untuned_from: str | None = None
+    """The stored results that give those settings. By default they are chosen on these tasks."""
     tune_learned: bool = False
-    """Also tunes a multiplier on each learned optimizer's steps."""
+    """Whether to tune a multiplier on each learned optimizer's steps."""
     misdeclare: bool = False
-    """Also runs each winner with half and twice the true num_steps declared."""
+    """Whether to rerun each winner with half and twice the true num_steps declared."""
     reuse: Annotated[tuple[str, ...], OneOrMany] = ()
-    """Stored results, whose cells are taken wherever the method, task and optimizer agree."""
+    """Cells are taken from these stored results wherever the method, task and optimizer agree."""
     eval_batches: Count = 64
-    """Batches behind a final training score. Points on a curve use a quarter as many."""
+    """The number of batches behind a final score that does not count each row once."""
     precision: Annotated[str, pydantic.BeforeValidator(_precision)] = "default"
-    """Of matrix products: highest, high, or default, which is whatever JAX is set to."""
+    """The precision of matrix products: highest, high, or default, which is JAX's setting."""
     horizons: Annotated[tuple[Count, ...], OneOrMany] = ()
-    """Further step budgets at which to repeat the benchmark."""
+    """The benchmark is repeated at each of these step budgets."""
     widths: Annotated[tuple[Positive, ...], OneOrMany] = ()
-    """Multiples of the built-in tasks' widths at which to repeat it."""
+    """The benchmark is repeated at each of these multiples of the tasks' widths."""
     devices: Count | None = None
-    """Default: all of them."""
+    """The number of devices to use. The default is all of them."""
     memory_gib: Positive | None = None
-    """What a batch of runs may take on each device. Default: half of the device's memory."""
+    """The memory that a batch of runs may take on each device. The default is half of it."""
 
     @pydantic.field_validator("references")
     @classmethod
@@ -93,45 +102,62 @@ class Settings(config.Settings):
         return tuple(map(specs.canonical, listed))
 
 
-# Results that differ in any of these cannot share a ranking.
 METHOD = (
-    *("steps", "seeds", "seed", "references", "max_budget", "split", "metric"),
-    *("search", "trials", "tuning_seeds", "tune_learned", "eval_batches", "precision"),
+    *("seeds", "seed", "eval_batches", "precision"),
+    *("search", "trials", "tuning_seeds", "finalists"),
 )
+"""These settings decide how a cell turns out, along with its task's steps, split and metric."""
 
 
-def completed(settings: Settings, families: Sequence[TaskFamily]) -> Settings:
-    """With the defaults that depend on the search, on the tasks and on JAX, as results record them.
+class Effort(NamedTuple):
+    """The tuning that each optimizer gets on each task. `Settings` explains the fields."""
 
-    `steps` is then None if each task takes its own budget.
-    """
-    defaults: dict[str, object] = {}
-    if settings.search == "full":
-        has_valid = all("valid" in family.splits for family in families)
-        defaults = _FULL_SEARCH | {"split": "valid" if has_valid else "train"}
-    if any(family.num_steps is not None for family in families):
-        defaults["steps"] = None
-    changes = {key: x for key, x in defaults.items() if key not in settings.model_fields_set}
-    if settings.precision == "default":
-        changes["precision"] = jax.config.values["jax_default_matmul_precision"] or "default"
-    return settings.model_copy(update=changes)
+    trials: int
+    tuning_seeds: int
+    finalists: int
 
 
-def may_saturate(settings: Settings) -> bool:
-    """Whether to look for tasks on which more steps do not help the reference."""
-    return settings.split != "train" or settings.search == "full"
+def effort_of(settings: Settings) -> Effort:
+    """Fills what the settings leave open with the defaults of their search."""
+    usual = _FULL_SEARCH if settings.search == "full" else _OTHER_SEARCHES
+    return Effort(**usual | settings.model_dump(include=set(usual), exclude_none=True))
 
 
 def steps_for(family: TaskFamily, settings: Settings) -> int:
+    """Returns a task's step budget."""
     if settings.steps is None and family.num_steps is not None:
         check_count(f"The num_steps of {family.name}", family.num_steps, _MOST["steps"])
     return int(settings.steps or family.num_steps or USUAL_STEPS)
 
 
-def check_limits(settings: Settings) -> None:
-    """For a benchmark that is about to run. Stored results may have any settings."""
-    for key, most in _MOST.items():
+def split_for(family: TaskFamily, settings: Settings) -> str:
+    """Returns the split on which a task is judged."""
+    usual = "valid" if "valid" in family.splits else "train"
+    if (split := usual if settings.split == "auto" else settings.split) not in family.splits:
+        raise MetaoptError(f"The task {family.name} has no {split} data.")
+    return split
+
+
+def metric_for(family: TaskFamily, settings: Settings) -> Metric:
+    """Returns the metric by which a task is judged."""
+    own = family.metric if isinstance(family.metric, str) else "loss"  # it may be a user's method
+    return Metric.resolve(own if settings.metric == "auto" else settings.metric, [family])
+
+
+def completed(settings: Settings, families: Sequence[TaskFamily]) -> Settings:
+    """Checks the limits, and fills in each default on which the tasks agree, for the record."""
+    for key, most in _MOST.items():  # stored results may exceed these, so `Settings` allows it
         value = getattr(settings, key)
         for count in value if isinstance(value, tuple) else filter(None, [value]):
             check_count(f"{key} (--{key.replace('_', '-')})", count, most)
-    check_count("--trials times --tuning-seeds", settings.trials * settings.tuning_seeds, 1_000_000)
+    effort = effort_of(settings)
+    check_count("--trials times --tuning-seeds", effort.trials * effort.tuning_seeds, 1_000_000)
+    changes: dict[str, object] = effort._asdict()
+    for key, choose in [("split", split_for), ("metric", metric_for)]:
+        if len(chosen := {str(choose(family, settings)) for family in families}) == 1:
+            changes[key] = chosen.pop()
+    if all(family.num_steps is None for family in families):
+        changes["steps"] = settings.steps or USUAL_STEPS
+    if settings.precision == "default":
+        changes["precision"] = jax.config.values["jax_default_matmul_precision"] or "default"
+    return settings.model_copy(update=changes)

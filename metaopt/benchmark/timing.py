@@ -16,7 +16,7 @@ RunSteps = Callable[[int, int], None]
 
 class _Stopwatch:
     def __init__(self, run_steps: RunSteps, horizon: int) -> None:
-        # Whole tens of steps, since some rules do extra work at every tenth; the first ten warm up.
+        # Steps go in tens, since some rules do extra work at every tenth. The first ten warm up.
         self._run_steps, self._done, self._length = run_steps, 0, 10
         self.seconds_per_step()
         while self._length < horizon and processes.on_any_process(
@@ -32,7 +32,7 @@ class _Stopwatch:
 
 
 def measure(run: RunSteps, reference: RunSteps | None, horizon: int) -> Timing:
-    """The two take turns, so that a machine whose speed drifts slows both alike."""
+    """Times the two in turns, so that a machine whose speed drifts slows both alike."""
     watches = [_Stopwatch(one, horizon) for one in (run, reference) if one]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _ENOUGH_SECONDS

@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import json
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from metaopt._run.mesh import Mesh
 from metaopt._util import trees
 from metaopt._util.trees import Tree
 from metaopt.benchmark.records import TaskRecord
-from metaopt.benchmark.settings import Settings, steps_for
+from metaopt.benchmark.settings import Settings, metric_for, split_for, steps_for
 from metaopt.layout import Layout
 from metaopt.tasks import TaskFamily, describe
 from metaopt.tasks.base import SPLITS, Metrics
@@ -30,30 +31,32 @@ CURVE_POINTS = 10
 _EVALUATION_SEED = 2**31 - 1
 _CACHED_COUNTS = 256
 _CURVE_THINNING = 4
+_REFRESHES_A_CALL, _MOST_REFRESHES = 10, 200
 _OPERATIONS_A_PARAMETER, _OPERATIONS_A_CALL = 100, 10**6
 
 Weights = tuple[Tree, Tree]
-"""Parameters and model state."""
+"""Weights are the parameters and the model state."""
 Counts = Static | jax.Array
 Scores = dict[str, list[float]]
-"""From `split/metric` to its value at each point of a run."""
+"""Each `split/metric` has a value at each point of a run."""
 
 
 class Evaluation(NamedTuple):
     """The scores of a batch of runs at one point, still on the devices."""
 
     sampled: Metrics
-    """Means over fixed batches, by run and split."""
+    """The means over fixed batches, by run and split."""
     exact: dict[str, Metrics]
-    """For each split in which every row counted once: the means, by run."""
+    """The means by run, for each split in which every row counted once."""
 
 
 def seed_key(base_seed: int | jax.Array, seed: jax.Array, purpose: int) -> jax.Array:
+    """Returns a run's key for one purpose, such as its first weights."""
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(base_seed), seed), purpose)
 
 
 def hash_program(function: Callable[..., Tree], *arguments: Tree) -> str:
-    """A hash of the program itself, so it notices an edit to any code or constant behind it."""
+    """Hashes the program itself, and so notices an edit to any code or constant behind it."""
     with jax.default_matmul_precision("highest"):
         lowered = jax.jit(function).lower(*arguments)
     text = lowered.as_text()
@@ -69,7 +72,8 @@ class Workload:
     def __init__(self, family: TaskFamily, settings: Settings, mesh: Mesh) -> None:
         self.family, self.task = family, family.representative()
         self.steps = steps_for(family, settings)
-        if settings.search == "full" and self.task.layout is None:
+        self.split, self.metric = split_for(family, settings), metric_for(family, settings)
+        if self.task.layout is None:
             self.task = copy.copy(self.task)
             object.__setattr__(self.task, "layout", family.layout or Layout())  # it may be frozen
         self.settings, self.mesh, self.feeder = settings, mesh, Feeder(family, mesh)
@@ -78,6 +82,7 @@ class Workload:
         self.parameters = trees.size(self.shapes[0])
         self.description, self.stream_digest = describe(family), StreamDigest(family)
         self._init_all = self.over_runs(lambda base, seed: self.task.init(seed_key(base, seed, 0)))
+        self._refresh_all = self.over_runs(self._refreshed_state)
         self.evaluate_all = self.over_runs(self._mean_scores)
         self.exact_programs = {
             split: self.over_runs(functools.partial(self._exact_scores, split, groups))
@@ -90,26 +95,27 @@ class Workload:
         )
 
     def record(self, name: str, variant: str) -> TaskRecord:
-        layout = None
-        if self.task.layout is not None:
-            given = {k: x for k, x in vars(self.task.layout).items() if x not in (None, ())}
-            layout = json.loads(json.dumps(given))  # as it will be read back
+        """Describes the task for the results."""
+        given = {key: x for key, x in vars(self.task.layout).items() if x not in (None, ())}
         stated = self.task.facts(self.steps)._asdict()
         return TaskRecord(
             name=name,
             steps=self.steps,
+            split=self.split,
+            metric=str(self.metric),
             parameters=self.parameters,
             data_digest=self.data_digest,
             fingerprint=self.fingerprint[:16],
             variant=variant,
             description=self.description,
             stream_digest=self.stream_digest.up_to(self.steps),
-            layout=layout,
+            layout=json.loads(json.dumps(given)),  # as it will be read back
             facts={name: float(x) for name, x in stated.items() if np.isfinite(x)},
+            scale_axes=dict(self.family.scale_axes),
         )
 
     def operations_a_step(self) -> float:
-        """The compiler's count for a gradient, where it has one, and a guess at the rest."""
+        """Adds the compiler's count for a gradient, where it has one, to a guess at the rest."""
 
         def gradient(data: Tree, weights: Weights, key: jax.Array) -> Tree:
             return self.task.gradient(*weights, self.task.batch(data, key, "train"), key)
@@ -121,7 +127,7 @@ class Workload:
     def over_runs(
         self, function: Callable[[Tree, Tree], Tree], donate: bool = False
     ) -> jax.stages.Wrapped:
-        """`function(common, run)`, mapped over runs and split over devices."""
+        """Maps `function(common, run)` over runs, and splits the runs over the devices."""
 
         def on_device(common: Tree, runs: Tree) -> Tree:
             if self.mesh.on_cpu or len(jax.tree.leaves(runs)[0]) > 1:
@@ -138,11 +144,11 @@ class Workload:
         )
 
     def counts(self, *numbers: int) -> Counts:
-        """Arguments that decide how long a loop is. Only a CPU's programs trace them."""
+        """Packs the arguments that decide how long a loop is. Only a CPU's programs trace them."""
         return self._on_devices(numbers) if self.mesh.on_cpu else Static(numbers)
 
     def check_memory(self, run_bytes: int, who: str = "") -> None:
-        """That a device holds the data, the evaluation batches and one run, with its weights."""
+        """Checks that a device holds the data, the evaluation batches and one run."""
         batch = jax.eval_shape(self.task.batch, self.feeder.shapes, self.key_shape)
         batches = len(self.family.splits) * self.settings.eval_batches * trees.nbytes(batch)
         needed = trees.nbytes((self.feeder.shapes, self.shapes)) + batches + run_bytes
@@ -150,12 +156,49 @@ class Workload:
         memory.check(self.mesh, needed, f"{who}{self.family.name}", remedy)
 
     def first_weights(self, seeds: jax.Array) -> Weights:
+        """Returns the weights at which every optimizer starts, for each seed."""
         return self._init_all(np.int32(self.settings.seed), seeds)
+
+    @functools.cached_property
+    def updates_its_state(self) -> bool:
+        """Whether training changes the model's state, which it does not for frozen weights."""
+        changes = []
+
+        def forward(data: Tree, weights: Weights, key: jax.Array) -> None:
+            _, (state, _) = self.task.loss(*weights, self.task.batch(data, key, "train"), key)
+            changes.extend(map(operator.is_not, *map(jax.tree.leaves, (state, weights[1]))))
+
+        if jax.tree.leaves(self.shapes[1]):
+            jax.eval_shape(forward, self.family.data, self.shapes, self.key_shape)
+        return any(changes)
+
+    def refresh(self, weights: Weights, step: int, horizon: int) -> Weights:
+        """Runs averaged weights forward on training batches, so that batch norm's statistics fit.
+
+        The passes never outnumber the steps so far. An early point of a curve takes a tenth.
+        """
+        passes = min(step, _MOST_REFRESHES) // (1 if step == horizon else CURVE_POINTS)
+        data = self.feeder.data_at(max(step - 1, 0))
+        for call in range(-(-passes // _REFRESHES_A_CALL)):
+            weights = weights[0], self._refresh_all((data, np.int32(call)), weights)
+        return weights
+
+    def _refreshed_state(self, common: tuple[Tree, jax.Array], weights: Weights) -> Tree:
+        (data, call), (params, first_state) = common, weights
+
+        def forward(state: Tree, key: jax.Array) -> tuple[Tree, None]:
+            batch_key, loss_key = jax.random.split(key)
+            batch = self.task.batch(data, batch_key, "train")
+            _, (new_state, _) = self.task.loss(params, state, batch, loss_key)
+            return trees.cast_like(new_state, state), None
+
+        keys = jax.random.split(seed_key(_EVALUATION_SEED, call, 1), _REFRESHES_A_CALL)
+        return jax.lax.scan(forward, first_state, keys)[0]
 
     def evaluate(
         self, weights: Weights, splits: tuple[str, ...], step: int, horizon: int
     ) -> Evaluation:
-        """Does not wait. Final scores count each held-out row once, if rows have numbers.
+        """Dispatches the scoring. Final scores count each held-out row once, if rows have numbers.
 
         So do the first scores of a further split, such as the old domain of a fine-tuned model.
         """
@@ -174,10 +217,10 @@ class Workload:
 
     @property
     def _curve_batches(self) -> int:
-        """Under the full search, a run's curves read no more batches than its training does."""
+        """The batches behind a point of a curve. All points together read no more than training."""
         thinned = -(-self.settings.eval_batches // _CURVE_THINNING)
         affordable = max(self.steps // (CURVE_POINTS * len(self.family.splits)), 1)
-        return min(thinned, affordable) if self.settings.search == "full" else thinned
+        return min(thinned, affordable)
 
     def read_scores(self, evaluations: list[Evaluation], splits: tuple[str, ...]) -> list[Scores]:
         """Waits for the results of `evaluate` at each point, and sorts them by run."""
@@ -196,7 +239,7 @@ class Workload:
 
     @functools.cached_property
     def batches(self) -> Tree:
-        """Fixed batches, indexed by split and then by number."""
+        """The fixed batches, indexed by split and then by number."""
         return self.mesh.replicate(jax.jit(self._draw_batches)(self.family.data))
 
     def _draw_batches(self, data: Tree) -> Tree:
@@ -209,7 +252,7 @@ class Workload:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *drawn)
 
     def _mean_scores(self, common: tuple[Tree, Counts], weights: Weights) -> Metrics:
-        """Each metric by split, over `count` batches. Only `splits` splits from `first` are run."""
+        """Averages each metric over `count` batches, for `splits` splits from the `first` on."""
         batches, (first, splits, count) = common
 
         @jax.jit
@@ -236,7 +279,7 @@ class Workload:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Results merge only if this agrees. Even the name `everything` is part of it."""
+        """A hash of the task, which merged results share. The name `everything` is part of it."""
 
         def everything(data: Tree, key: jax.Array) -> Tree:
             weights, batch = self.task.init(key), self.task.batch(data, key, "train")
@@ -248,7 +291,7 @@ class Workload:
 
     @functools.cached_property
     def evaluation_fingerprint(self) -> str:
-        """Of the code that picks the batches behind scores, which `fingerprint` leaves out."""
+        """A hash of the code that picks held-out batches, which `fingerprint` leaves out."""
 
         def held_out_batches(data: Tree, key: jax.Array, rows: jax.Array) -> Tree:
             sampled = [self.task.batch(data, key, split) for split in self.family.splits]
@@ -260,4 +303,5 @@ class Workload:
 
     @functools.cached_property
     def data_digest(self) -> str:
+        """A hash of the data."""
         return self.family.data_digest()

@@ -1,4 +1,4 @@
-"""What each command does. `metaopt` imports a part when it is first used, so `list` is quick."""
+"""Runs each command. `metaopt` imports a part when it is first used, so `list` is quick."""
 
 import dataclasses
 import os
@@ -19,6 +19,7 @@ _Folder = Annotated[str, arg(metavar="DIR")]
 
 
 def run(name: str, arguments: list[str]) -> int:
+    """Runs a command, and returns its exit status."""
     if name == "benchmark":
         return _benchmark(arguments)
     simple: dict[str, Callable[..., int]] = {
@@ -31,6 +32,7 @@ def run(name: str, arguments: list[str]) -> int:
 
 
 def prepare(command: str, kind: type[Settings], arguments: list[str]) -> tuple[Any, Path]:
+    """Parses the flags and sets up the devices. It returns the settings and the output folder."""
     file, out, hosts, given = flags.parse(command, kind, arguments)
     settings: Any = kind.of(file, given)
     wanted = settings.devices and -(-settings.devices // max(hosts.processes or 1, 1))
@@ -75,7 +77,7 @@ def _report(
 
     Args:
         folders: Benchmark folders.
-        out: The output folder. Default: the folder itself, or runs/report for several.
+        out: The output folder. The default is the folder itself, or runs/report for several.
     """
     from metaopt.benchmark.report import export
 

@@ -1,1 +1,1 @@
-"""A benchmark's results as tables, plots and files."""
+"""Shows a benchmark's results as tables, plots and files."""

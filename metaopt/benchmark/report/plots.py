@@ -1,7 +1,7 @@
-"""The report's figures, as SVG and PDF. No pyplot, so no global state and no display."""
+"""Draws the report's figures. They use no pyplot, and so need no display."""
 
+import collections
 import io
-from collections.abc import Iterable
 from typing import Any
 
 import matplotlib
@@ -9,153 +9,178 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
-from metaopt.benchmark import records, scoring
+from metaopt._util import page
+from metaopt.benchmark import scoring
 from metaopt.benchmark.records import Outcome, TaskRecord
+from metaopt.benchmark.report import tables
+from metaopt.benchmark.report.markup import printable
 from metaopt.benchmark.results import Results
-from metaopt.benchmark.tuning import RATE
+from metaopt.benchmark.search import RATE
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart, without its yellow.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", ":", "-.")
-_SETTINGS: Any = {
+SETTINGS: Any = {
     "text.parse_math": False,
-    "font.size": 9,
-    "svg.hashsalt": "metaopt",
-    "svg.fonttype": "none",
+    "font.size": 8.5,
+    "axes.titlesize": 9,
     "pdf.fonttype": 42,  # journals refuse the default, Type 3
 }
+"""Figures are drawn and saved under these settings of matplotlib."""
+_DASHES = ("-", "--", ":", "-.")
+
+_Styles = dict[str, dict[str, Any]]
 
 
-class Plots:
-    def __init__(self, results: Results) -> None:
-        self._results = results
-        self._order = [standing.optimizer for standing in results.ranking()]
-        self.pdfs: dict[str, bytes] = {}
-        """Each figure that was drawn so far, by name."""
+@matplotlib.rc_context(SETTINGS)
+def draw(results: Results) -> dict[str, Figure]:
+    """Returns each figure by its name, which is `ranking`, `profile`, `scale` or `task-NAME`."""
+    styles = {}
+    for place, standing in enumerate(results.ranking()):
+        lap, colour = divmod(place, len(page.COLOURS))
+        dashes = _DASHES[lap % len(_DASHES)]
+        styles[standing.optimizer] = {"color": page.COLOURS[colour], "linestyle": dashes}
+    figures = {f"task-{task.name}": _task(results, task, styles) for task in results.record.tasks}
+    if tables.has_speedups(results):
+        figures["profile"] = _profile(results, styles)
+        if axes := _scale_axes(results):
+            figures["scale"] = _scale(results, axes, styles)
+    for figure in figures.values():
+        _add_legend(figure, styles)
+    if tables.has_speedups(results):
+        figures["ranking"] = _ranking(results, styles)
+    return figures
 
-    def _style(self, optimizer: str) -> dict[str, Any]:
-        lap, place = divmod(self._order.index(optimizer), len(_COLOURS))
-        return {"color": _COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)]}
 
-    def _svg(self, figure: Figure, name: str, legend: bool = True) -> str:
-        if legend:
-            handles = [Line2D([], [], **self._style(label)) for label in self._order]
-            columns = int(np.clip(130 // (8 + max(map(len, self._order))), 1, 7))
-            figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(handles) // columns))
-            figure.legend(
-                handles, self._order, loc="outside lower center", ncols=columns, frameon=False
-            )
-        for axes in figure.axes:
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.grid(alpha=0.2)
-        text = io.StringIO()
-        figure.savefig(text, format="svg", metadata={"Date": None})
-        figure.set_layout_engine("none")  # it is laid out already
-        figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-        self.pdfs[name] = pdf.getvalue()
-        return text.getvalue()
+@matplotlib.rc_context(SETTINGS)
+def pdf(figure: Figure) -> bytes:
+    """Saves a figure for a paper."""
+    figure.savefig(content := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    return content.getvalue()
 
-    @matplotlib.rc_context(_SETTINGS)
-    def ranking(self, reference: str) -> str:
-        standings = self._results.ranking(reference)[::-1]
-        figure = Figure((9, 0.9 + 0.3 * len(standings)), layout="constrained")
-        axes = figure.subplots()
-        for row, standing in enumerate(standings):
-            colour = self._style(standing.optimizer)["color"]
-            values = [speedup.value for speedup in standing.counted.values()]
-            axes.plot(values, [row] * len(values), "|", color=colour, alpha=0.6, markersize=11)
-            axes.plot(standing.interval, [row, row], color=colour, linewidth=3)
-            axes.plot(standing.speedup, row, "o", color=colour, markersize=8)
-        axes.axvline(1, color="grey", linewidth=1)
-        axes.set_yticks(range(len(standings)), [standing.optimizer for standing in standings])
-        axes.set_ylim(-0.6, len(standings) - 0.4)
-        share = f"{len(standings[0].counted)} of {len(self._results.tasks())} tasks"
-        axes.set_xlabel(
-            f"speed-up in steps over {reference}, on {share} "
-            "(dot: mean, bar: 95% interval, ticks: tasks)"
-        )
-        _logarithmic(axes, "x", base=2)
-        return self._svg(figure, "ranking", legend=False)
 
-    @matplotlib.rc_context(_SETTINGS)
-    def profile(self) -> str:
-        figure = Figure((9, 3), layout="constrained")
-        axes, results = figure.subplots(), self._results
-        tasks = list(results.standing(self._order[0]).counted)
-        speedups = np.array(
-            [[self._speedup_or_zero(name, task) for task in tasks] for name in self._order]
-        )
-        ratios = np.geomspace(1, 16, 200)
-        for name, shares in zip(
-            self._order, scoring.performance_profile(speedups, ratios), strict=True
-        ):
-            axes.step(ratios, shares, where="post", **self._style(name))
-        axes.set(xlabel="steps, relative to the task's best optimizer", ylabel="share of tasks")
-        _logarithmic(axes, "x", base=2)
-        return self._svg(figure, "profile")
+def _add_legend(figure: Figure, styles: _Styles) -> None:
+    handles, labels = (
+        [Line2D([], [], **style) for style in styles.values()],
+        [*map(printable, styles)],
+    )
+    columns = int(np.clip(130 // (8 + max(map(len, labels))), 1, 7))
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(handles) // columns))
+    legend = figure.legend(handles, [""] * len(labels), loc="outside lower center", ncols=columns)
+    legend.set_frame_on(False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)  # matplotlib would hide a label that starts with an underscore
 
-    def _speedup_or_zero(self, optimizer: str, task: str) -> float:
-        outcome = self._results.cell(optimizer, task).outcome
-        if outcome is None or np.isinf(outcome.scores(self._results.settings)).any():
-            return 0.0
-        return self._results.standing(optimizer).by_task[task].value
 
-    @matplotlib.rc_context(_SETTINGS)
-    def task(self, task: TaskRecord) -> str:
-        """Curves with bands, sensitivity to the rate, and quality against the tuning budget."""
-        figure = Figure((12, 3.2), layout="constrained")
-        train, valid, rates, budget = figure.subplots(1, 4)
-        settings = self._results.settings
-        metric = settings.metric.lstrip("-")
-        cells = (self._results.cell(name, task.name) for name in self._order)
-        outcomes = {cell.optimizer: cell.outcome for cell in cells if cell.outcome}
+def _ranking(results: Results, styles: _Styles) -> Figure:
+    standings = results.ranking()[::-1]
+    figure = page.panels(1, 1, 0.9 + 0.3 * len(standings))
+    (axes,) = figure.axes
+    values = [speedup.value for one in standings for speedup in one.by_task.values()]
+    # An interval may be far wider than the speed-ups. An arrow shows that it goes on.
+    left, right = min(1, *values) / 1.5, max(1, *values) * 1.5
+    for row, standing in enumerate(standings):
+        colour, (low, high) = styles[standing.optimizer]["color"], standing.interval
+        by_task = [speedup.value for speedup in standing.by_task.values()]
+        axes.plot(by_task, [row] * len(by_task), "|", color=colour, alpha=0.6, markersize=13)
+        axes.plot(np.clip([low, high], left, right), [row, row], color=colour, linewidth=2.5)
+        for goes_on, end, arrow in [(low < left, left, "<"), (high > right, right, ">")]:
+            if goes_on:
+                axes.plot(end, row, arrow, color=colour, markersize=7)
+        face = "white" if standing.bound else colour
+        axes.plot(standing.speedup, row, "o", color=colour, markerfacecolor=face, markersize=8)
+    axes.axvline(1, color=page.GREY, linewidth=1)
+    axes.set_yticks(range(len(standings)), [printable(one.optimizer) for one in standings])
+    axes.set_xlabel(
+        f"speed-up in steps over {printable(results.record.references[0])}\n"
+        "dot: mean, hollow if it is a bound;  bar: 95% interval;  arrow: it goes on;  ticks: tasks"
+    )
+    page.logarithmic(axes, "x", base=2)
+    axes.set(xlim=(left / 1.05, right * 1.05), ylim=(-0.6, len(standings) - 0.4))
+    return figure
+
+
+def _profile(results: Results, styles: _Styles) -> Figure:
+    figure, ratios = page.panels(1, 1, 3), np.geomspace(1, 16, 200)
+    (axes,) = figure.axes
+    speedups = [
+        [
+            speedup.value * np.isfinite(results.scores(name, task)).all()
+            for task in results.tasks()
+            if (speedup := results.standing(name).by_task.get(task.name))
+        ]
+        for name in styles
+    ]
+    profiles = scoring.performance_profile(np.array(speedups), ratios)
+    for style, shares in zip(styles.values(), profiles, strict=True):
+        axes.step(ratios, shares, where="post", **style)
+    axes.set(xlabel="steps, relative to the task's best optimizer", ylabel="share of tasks")
+    page.logarithmic(axes, "x", base=2)
+    return figure
+
+
+def _scale_axes(results: Results) -> dict[str, list[TaskRecord]]:
+    """Finds the tasks along each axis of a scale ladder, in rising order."""
+    found = collections.defaultdict(list)
+    for task in results.tasks():
+        for axis in task.scale_axes:
+            found[axis].append(task)
+    return {
+        axis: sorted(tasks, key=lambda task: task.scale_axes[axis])
+        for axis, tasks in found.items()
+        if len(tasks) > 1
+    }
+
+
+def _scale(results: Results, ladder: dict[str, list[TaskRecord]], styles: _Styles) -> Figure:
+    figure, reference = page.panels(len(ladder), 4, 3), results.record.references[0]
+    for axes, (axis, tasks) in zip(figure.axes, ladder.items(), strict=True):
+        axes.sharey(figure.axes[0])
+        for name, style in styles.items():
+            found = results.standing(name).by_task
+            points = [(t.scale_axes[axis], found[t.name]) for t in tasks if t.name in found]
+            axes.plot([x for x, _ in points], [speedup.value for _, speedup in points], **style)
+            for x, (value, bound) in points:
+                marker = {">": "^", "<": "v", "": "."}[bound]
+                axes.plot(x, value, marker, color=style["color"], markersize=6)
+        page.logarithmic(axes, "x", base=2)
+        page.logarithmic(axes, "y", base=2)
+        axes.set_xticks([task.scale_axes[axis] for task in tasks])
+        axes.set_xlabel(printable(axis))
+    figure.axes[0].set_ylabel(f"speed-up in steps over {printable(reference)}")
+    return figure
+
+
+def _task(results: Results, task: TaskRecord, styles: _Styles) -> Figure:
+    """Draws the curves, the sensitivity to the rate, and quality against the number of trials."""
+    outcomes = {name: o for name in styles if (o := results.cell(name, task.name).outcome)}
+    metric = task.judged_by
+    has_valid = any(f"valid/{metric.name}" in outcome.curves for outcome in outcomes.values())
+    splits = ["train", "valid"] if has_valid else ["train"]
+    is_tuned = any(outcome.trials for outcome in outcomes.values())
+    figure = page.panels(len(splits) + 2 * is_tuned, 4, 2.8)
+    for axes, split in zip(figure.axes, splits, strict=False):
+        axes.set(xlabel="step", title=printable(f"{split} {metric.heading}"))
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         for name, outcome in reversed(outcomes.items()):
-            for axes, split in ((train, "train"), (valid, "valid")):
-                axes.set(xlabel="step", title=f"{split} {metric}")
-                _draw_curves(axes, outcome, f"{split}/{metric}", self._style(name))
-            self._draw_tuning(rates, budget, outcome, self._style(name))
-        rates.set(xlabel="learning rate", title=f"{settings.split} {metric} by rate")
+            _draw_curve(axes, outcome, f"{split}/{metric.name}", styles[name])
+    if is_tuned:
+        rates, budget = figure.axes[-2:]
+        for name, outcome in reversed(outcomes.items()):
+            _draw_tuning(rates, budget, outcome, task, styles[name])
+        rates.set(xlabel="learning rate", title=printable(f"{task.split} {metric.name} by rate"))
         budget.set(xlabel="trials", title="expected best trial")
-        budget.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if any(RATE in outcome.tuned for outcome in outcomes.values()):
-            _logarithmic(rates, "x", base=10)
-        curves = (o.curves[records.score_name(settings)] for o in outcomes.values())
-        _frame(figure.axes, [np.array(rows, float) for rows in curves], metric == "loss")
-        if not any(outcome.trials for outcome in outcomes.values()):
-            rates.remove()
-            budget.remove()
-        if not valid.lines:
-            valid.set_axis_off()
-            valid.text(0.5, 0.5, "no validation data", ha="center", transform=valid.transAxes)
-        return self._svg(figure, f"task-{task.name}")
-
-    def _draw_tuning(
-        self, rates: Axes, budget: Axes, outcome: Outcome, style: dict[str, Any]
-    ) -> None:
-        settings = self._results.settings
-        sign = -1 if settings.metric.startswith("-") else 1
-        if not outcome.trials:  # untuned: a level to compare with
-            if np.isfinite(level := sign * outcome.scores(settings).mean()):
-                rates.axhline(level, **style)
-                budget.axhline(level, **style)
-            return
-        scores = np.array([trial.score for trial in outcome.trials], float)
-        if RATE in outcome.tuned:
-            tried = np.array([trial.tuned[RATE] for trial in outcome.trials], float)
-            order = np.argsort(tried)
-            # A line would suggest that nothing but the rate differs.
-            line = style.copy()
-            if len(outcome.tuned) > 1:
-                line["linestyle"] = ""
-            rates.plot(tried[order], sign * scores[order], marker=".", **line)
-        expected = scoring.expected_best(np.where(np.isnan(scores), np.inf, scores))
-        budget.plot(np.arange(1, len(scores) + 1), sign * expected, marker=".", **style)
+        budget.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        if any(outcome.trials and RATE in outcome.tuned for outcome in outcomes.values()):
+            page.logarithmic(rates, "x")
+    for outcome in list(outcomes.values())[:1]:
+        start = np.array(outcome.curves[task.curve], float)[:, 0].mean()
+        for axes in figure.axes:
+            _frame(axes, start, metric.maximise)
+    return figure
 
 
-def _draw_curves(axes: Axes, outcome: Outcome, name: str, style: dict[str, Any]) -> None:
-    """The mean, in a band from the lowest seed to the highest. It ends where a seed diverged."""
+def _draw_curve(axes: Axes, outcome: Outcome, name: str, style: dict[str, Any]) -> None:
+    """Draws the mean, in a band from the lowest seed to the highest, until a seed diverges."""
     if name in outcome.curves:
         rows = np.array(outcome.curves[name], float)
         axes.plot(outcome.curve_steps, rows.mean(0), **style)
@@ -163,37 +188,33 @@ def _draw_curves(axes: Axes, outcome: Outcome, name: str, style: dict[str, Any])
         axes.fill_between(outcome.curve_steps, *band, color=style["color"], alpha=0.15, linewidth=0)
 
 
-def _frame(all_axes: Iterable[Axes], curves: list[np.ndarray], is_loss: bool) -> None:
-    """A log scale for a positive loss, cut off just above its start."""
-    starts = [rows[:, 0].mean() for rows in curves]
-    for axes in all_axes:
-        if is_loss and starts and 0 < axes.dataLim.ymin < starts[0]:
-            _logarithmic(axes, "y", base=10)
-            axes.set_ylim(0.93 * axes.dataLim.ymin, 1.1 * min(starts[0], axes.dataLim.ymax))
+def _draw_tuning(
+    rates: Axes, budget: Axes, outcome: Outcome, task: TaskRecord, style: dict[str, Any]
+) -> None:
+    sign = task.judged_by.sign
+    if not outcome.trials:  # an untuned optimizer is a level to compare with
+        if np.isfinite(level := sign * outcome.scores(task).mean()):
+            rates.axhline(level, **style)
+            budget.axhline(level, **style)
+        return
+    scores = np.array([trial.score for trial in outcome.trials], float)
+    if RATE in outcome.tuned:
+        tried = np.array([trial.tuned[RATE] for trial in outcome.trials], float)
+        order = np.argsort(tried)
+        # A line would suggest that nothing but the rate differs.
+        line = style | {"linestyle": ""} if len(outcome.tuned) > 1 else style
+        rates.plot(tried[order], sign * scores[order], marker=".", **line)
+    expected = scoring.expected_best(np.where(np.isnan(scores), np.inf, scores))
+    budget.plot(np.arange(1, len(scores) + 1), sign * expected, marker=".", **style)
 
 
-class _RoundTicks(Locator):
-    """On a log axis of any span: the roundest numbers of which at least four are in view."""
-
-    def __init__(self, base: int) -> None:
-        self._choices = [LogLocator(base, numticks=8)]
-        self._choices += [
-            LogLocator(10, subs, numticks=99) for subs in ((1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7))
-        ]
-
-    def __call__(self) -> Any:
-        assert self.axis is not None
-        low, high = sorted(self.axis.get_view_interval())
-        for choice in self._choices:
-            ticks = np.asarray(choice.tick_values(low, high))
-            if len(ticks := ticks[(ticks >= low) & (ticks <= high)]) >= 4:
-                return ticks
-        return [tick for tick in MaxNLocator(5).tick_values(low, high) if low <= tick <= high]
-
-
-def _logarithmic(axes: Axes, which: str, base: int) -> None:
-    axes.set(**{f"{which}scale": "log"})
-    axis = axes.xaxis if which == "x" else axes.yaxis
-    axis.set_major_locator(_RoundTicks(base))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_locator(NullLocator())
+def _frame(axes: Axes, start: float, maximise: bool) -> None:
+    """Cuts off what is far worse than the start. A falling positive score gets a log scale."""
+    low, high = axes.dataLim.intervaly
+    if not maximise and 0 < low < min(start, high):
+        page.logarithmic(axes, "y")
+        top = min(start, high)
+        axes.set_ylim(low / (top / low) ** 0.05, top * (top / low) ** 0.05)
+    elif low < start < high:
+        best = high if maximise else low
+        axes.set_ylim(sorted([best + 0.05 * (best - start), start - 0.1 * (best - start)]))

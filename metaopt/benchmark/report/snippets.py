@@ -1,5 +1,6 @@
-"""A tuned optimizer as Python to paste. It reads the results alone, and opens no file they name."""
+"""Writes a tuned optimizer as Python to paste. It opens no file that the results name."""
 
+import keyword
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,14 @@ from metaopt._config import specs
 from metaopt.baselines import registry, schedules
 from metaopt.benchmark.records import Cell, TaskRecord
 from metaopt.benchmark.report import tables
+from metaopt.benchmark.report.markup import printable
 from metaopt.benchmark.results import Results
 
 
 def for_task(results: Results, task: TaskRecord) -> list[str]:
-    """One for each tuned optimizer, best first."""
+    """Writes a snippet for each tuned optimizer, best first."""
     return [
-        f"# {' '.join(f'{cell.optimizer} on {task.name}'.split())}\n{snippet(results, cell, task)}"
+        f"# {printable(f'{cell.optimizer} on {task.name}')}\n{snippet(results, cell, task)}"
         for pooled in tables.best_first(results, task)
         for cell in results.members(pooled.optimizer, task.name)
         if cell.outcome and cell.outcome.tuned
@@ -21,7 +23,7 @@ def for_task(results: Results, task: TaskRecord) -> list[str]:
 
 
 def snippet(results: Results, cell: Cell, task: TaskRecord) -> str:
-    """Defines `opt`, and `tx` for an optax loop. It needs `import metaopt`."""
+    """Writes code that defines `opt`, and `tx` for an optax loop. It needs `import metaopt`."""
     run = f"num_steps={task.steps}"
     if task.layout is not None:
         run += f", layout={_call('metaopt.Layout', None, task.layout)}"
@@ -44,7 +46,8 @@ def _optimizer(cell: Cell, task: TaskRecord, spec: str | None) -> str:
             return _call("metaopt.load", target, options)
     member = {"member": cell.member} if cell.member else {}
     call = _call("results.optimizer", cell.optimizer, {"task": task.name} | member)
-    return f"{call}  # {', '.join(f'{key}={value!r}' for key, value in tuned.items())}"
+    values = ", ".join(f"{key}={value!r}" for key, value in tuned.items())
+    return f"{call}  # {printable(values)}"
 
 
 def _schedule_as_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +62,8 @@ def _schedule_as_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def _call(function: str, first: str | None, options: Mapping[str, Any]) -> str:
     arguments = [] if first is None else [repr(first)]
-    arguments += [f"{key}={value!r}" for key, value in options.items() if key.isidentifier()]
-    if dotted := {key: value for key, value in options.items() if not key.isidentifier()}:
+    plain = [key for key in options if key.isidentifier() and not keyword.iskeyword(key)]
+    arguments += [f"{key}={options[key]!r}" for key in plain]
+    if dotted := {key: value for key, value in options.items() if key not in plain}:
         arguments.append(f"**{dotted!r}")
     return f"{function}({', '.join(arguments)})"
