@@ -41,11 +41,11 @@ def prepare(command: str, kind: type[Settings], arguments: list[str]) -> tuple[A
     return settings, files.destination(out)
 
 
-def _show(results: "metaopt.benchmark.Results", folder: Path) -> int:
+def _show(results: "metaopt.benchmark.Results", folder: Path, snippets: bool = True) -> int:
     from metaopt.benchmark.report import export
 
     if processes.is_main_process():
-        export.show(results)
+        export.show(results, snippets)
         print(f"\nReport: {folder / 'report.html'}")
     return 1 if results.failures else 0
 
@@ -62,7 +62,7 @@ def _demo(out: _Folder = "runs/demo") -> int:
         out: The output folder.
     """
     metaopt.devices.configure()
-    status = _show(metaopt.demo.run(folder := files.destination(out)), folder)
+    status = _show(metaopt.demo.run(folder := files.destination(out)), folder, snippets=False)
     print(f"Curves: tensorboard --logdir {folder}")
     return status
 

@@ -1,4 +1,4 @@
-"""The output of `metaopt list`."""
+"""Prints the output of `metaopt list`."""
 
 import functools
 import inspect
@@ -6,23 +6,14 @@ from collections.abc import Mapping
 
 import metaopt
 from metaopt import baselines, estimators, learned
+from metaopt._util import page
 from metaopt._util.errors import MetaoptError
 from metaopt.baselines import from_optax, registry, schedules
 from metaopt.tasks import catalog
 
-_SUITES = {
-    "quick": "For trying things",
-    "meta_train": "For meta-training",
-    "meta_train@2": "For meta-training by validation loss, in three regimes",
-    "meta_valid": "For choosing designs and checkpoints",
-    "held_out": "For final figures only",
-    "large": "Published data sets, for accelerators",
-    "real_valid": "Real work, for choosing designs",
-    "real_test": "Real work, for final figures only",
-}
-
 
 def show() -> None:
+    """Prints every name that a SPEC can use."""
     others = {
         name: factory
         for name, factory in sorted(from_optax.factories().items())
@@ -42,20 +33,13 @@ def show() -> None:
             print(f"  {name:<24} {_first_line(entry)}".rstrip())
         print()
     print("Suites")
-    for name, members in catalog.VERSIONS.items():
-        print(f"  {name:<25}{_SUITES.get(name.removesuffix('@1'), name)}: {len(members)} tasks.")
-    print(f"\n{'Tasks':<27}{'parameters':>11}  {'data':<16}{'suites':<18}model")
-    for name, family in catalog.TASKS.items():
-        if isinstance(family, catalog.Supervised):
-            data, model = family.dataset.name, family.model_name
-        elif isinstance(family, catalog.FineTuning):
-            data, model = family.data_name, family.model_name
-        else:
-            data, model = "none", f"the {family.function.__name__} function"
-        suites = " ".join(
-            s.removesuffix("@1") for s, own in catalog.VERSIONS.items() if name in own
-        )
-        print(f"  {name:<25}{catalog.PARAMETERS[name]:>11,}  {data:<16}{suites:<18}{model}")
+    for name, purpose in catalog.PURPOSES.items():
+        print(f"  {name:<25}{purpose}: {len(catalog.VERSIONS[name])} tasks.")
+    rows = [["Tasks", "parameters", "data", "suites", "model"]]
+    for name, parameters, data, model in catalog.listing():
+        suites = (s.removesuffix("@1") for s, own in catalog.VERSIONS.items() if name in own)
+        rows.append([f"  {name}", f"{parameters:>10,}", data, " ".join(suites), model])
+    print(f"\n{page.plain_table(rows)}")
 
 
 def _is_usable(name: str) -> bool:

@@ -171,7 +171,13 @@ def _task(results: Results, task: TaskRecord, styles: _Styles) -> Figure:
         budget.set(xlabel="trials", title="expected best trial")
         budget.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         if any(outcome.trials and RATE in outcome.tuned for outcome in outcomes.values()):
+            # A narrow panel has room only for powers of ten.
+            low, high = np.log10([rates.dataLim.minposx, rates.dataLim.xmax])
             page.logarithmic(rates, "x")
+            if np.isfinite([low, high]).all():
+                powers = np.arange(np.floor(low), np.floor(high) + 2)
+                powers = powers[:: -(-len(powers) // 5)]
+                rates.set_xticks(10**powers, [f"1e{power:.0f}" for power in powers])
     for outcome in list(outcomes.values())[:1]:
         start = np.array(outcome.curves[task.curve], float)[:, 0].mean()
         for axes in figure.axes:
