@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from metaopt._util.errors import MetaoptError
     from metaopt.layout import Layout
     from metaopt.learned import load, pretrained
-    from metaopt.outer_train import Recipe, train
+    from metaopt.outer_train import Recipe
+    from metaopt.outer_train.train import train
 
 __version__ = importlib.metadata.version("metaopt-jax")
 

@@ -1,26 +1,20 @@
 """A whole experiment in a few minutes, on data that needs no download."""
 
-from pathlib import Path
-
 from metaopt import benchmark, outer_train
 from metaopt._util import files
 from metaopt.benchmark.candidates import Candidate
-from metaopt.outer_train import problem
-from metaopt.outer_train.recipe import FILE_NAME, Recipe
+from metaopt.learned import weights
 
 __all__ = ["run"]
 
-_RECIPE = Recipe(
-    optimizer="celo2:learning_rate=0.02,vector_factor=1,schedule=linear",
-    tasks=("quick:varied=false",),
-    min_horizon=200,
-    max_horizon=200,
-)
-_TASKS_OF_VERSION_1 = ("digits_convnet:varied=False", "china_pixels:varied=False")
+_TASKS = ("china_autoencoder:varied=false", "teacher_mlp:varied=false")
+_STEPS = 200
 
 
 def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.Results:
-    """Meta-trains `celo2` from random weights, and benchmarks it beside fully tuned baselines.
+    """Meta-trains the shipped optimizer's network for small tasks, and benchmarks the result.
+
+    The rivals are the shipped optimizer as it is, and fully tuned Muon and AdamW.
 
     Args:
         out: The folder for the run, the results and the report.
@@ -30,31 +24,26 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.
         >>> import metaopt
         >>> results = metaopt.demo.run("runs/demo")  # doctest: +SKIP
     """
-    stored = files.expand(out) / FILE_NAME
     trained = outer_train.train(
-        _recipe(stored), out=out, outer_steps=outer_steps, decay_steps=outer_steps
+        out=out,
+        tasks=_TASKS,
+        outer_steps=outer_steps,
+        decay_steps=outer_steps,
+        min_horizon=_STEPS,
+        max_horizon=_STEPS,
     )
     if not trained.finished:
         raise KeyboardInterrupt
-    built = problem.build(stored, {})
-    optimizers = [
-        Candidate.learned("meta-trained", built.architecture, trained.theta),
-        Candidate.learned("its untrained start", built.architecture, built.start()),
-        "muon:label=tuned Muon",
-    ]
+    architecture = weights.read(trained.out).architecture
     return benchmark.run(
         out=out,
-        optimizers=optimizers,
-        references="adamw:label=tuned AdamW",
-        tasks=[spec.partition(":")[0] for spec in built.recipe.tasks],
-        steps=(built.recipe.min_horizon + built.recipe.max_horizon) // 2,
-        split="valid",
-        search="full",
-        seeds=16,
+        optimizers=[
+            Candidate.learned("meta-trained", architecture, trained.theta),
+            "pretrained:label=shipped",
+            "adamw:label=tuned AdamW",
+        ],
+        references="muon:label=tuned Muon",
+        tasks=[spec.partition(":")[0] for spec in _TASKS],
+        steps=_STEPS,
+        seeds=8,
     )
-
-
-def _recipe(stored: Path) -> Recipe | Path:
-    """A folder of the first version's demo goes on with its own recipe."""
-    is_first = stored.exists() and Recipe.read(stored).tasks == _TASKS_OF_VERSION_1
-    return stored if is_first else _RECIPE

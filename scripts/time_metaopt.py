@@ -26,7 +26,7 @@ from metaopt import cli, devices
 from metaopt._run.mesh import Mesh, hardware
 from metaopt._util import trees
 from metaopt.benchmark import Settings, candidates
-from metaopt.benchmark.sweep import Run, Sweep
+from metaopt.benchmark.trainer import Trainer
 from metaopt.benchmark.workload import Workload
 from metaopt.cli import commands  # noqa: F401  (imported before the clocks start)
 from metaopt.outer_train import problem, step
@@ -35,7 +35,8 @@ Figures = dict[str, float]
 
 # fashion8_mlp32, batch 128: the first layer has two products in a step, and the second has three.
 _TASK_FLOP, _TASK_PARAMETERS = 2 * 128 * (2 * 64 * 32 + 3 * 32 * 10), 2410
-_ENDLESS = {"min_horizon": 9000, "max_horizon": 9000}
+_PES: dict[str, Any] = {"estimator": "pes", "objective": "mean", "split": "train"}
+_PES |= {"min_horizon": 9000, "max_horizon": 9000}
 _ENTRYWISE_INPUTS = {"mlp": 8, "adafac_mlp": 28, "velo": 30}
 
 
@@ -59,6 +60,7 @@ def _train(flags: str) -> Figures:
         began = time.time()
         command = (
             f"train {flags} --estimator pes --window 50 --outer-steps {outer_steps} "
+            "--objective mean --split train "  # as the peer does
             f"--steps-per-dispatch {steps_at_once} --out {out}"
         )
         if cli.main(command.split()):
@@ -82,13 +84,13 @@ def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
 
 def quick(name: str) -> Figures:
     flags = f"--optimizer {name} --tasks quick --pairs 8"
-    return _train(f"{flags} --auto-defaults false --evaluate-every 0")
+    return _train(f"{flags} --evaluate-every 0")
 
 
 def _outer_step(**settings: Any) -> tuple[Callable[[], Any], int]:
     """One compiled outer step of PES on one task, and its memory: state and scratch."""
     mesh = Mesh()
-    built = problem.build(None, settings | {"estimator": "pes"} | _ENDLESS)
+    built = problem.build(None, settings | _PES)
     shared, (particles,) = jax.jit(lambda: step.first_state(built, mesh, None, jnp.int32(0)))()
     shared, particles = mesh.replicate(shared), mesh.shard(particles)
     arguments = shared, mesh.replicate(built.families[0].data), particles
@@ -100,9 +102,7 @@ def _outer_step(**settings: Any) -> tuple[Callable[[], Any], int]:
 
 def outer_step(optimizer: str, task: str) -> Figures:
     """Short enough for `profile_kernels.py`."""
-    advance, _ = _outer_step(
-        optimizer=optimizer, tasks=task, pairs=2, window=50, auto_defaults=False
-    )
+    advance, _ = _outer_step(optimizer=optimizer, tasks=task, pairs=2, window=50)
     return {"outer_step_s": min(timeit.repeat(advance, number=1, repeat=5))}
 
 
@@ -192,7 +192,9 @@ def step_ratio(tree: str, baseline: str) -> Figures:
     rng = np.random.default_rng(0)
     grads = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape), x.dtype), shapes)
     layout = metaopt.Layout()  # which finds the embeddings
-    optimizers = [_optimizer(name, "-")._with_layout(layout) for name in ("pretrained", baseline)]
+    optimizers = [
+        _optimizer(name, "-").with_defaults(layout=layout) for name in ("pretrained", baseline)
+    ]
     steps = [_compile(one, grads) for one in optimizers]
     states = [jax.tree.map(jnp.array, one.init(grads, num_steps=100)) for one in optimizers]
     ours, theirs = _in_turns(steps, states, grads, rounds=9, steps_a_round=1)[2:].T
@@ -232,8 +234,8 @@ def sweep() -> Figures:
     family.data  # noqa: B018  (the peer's batches are in memory before its clock starts)
     marks = [time.perf_counter()]
     workload = Workload(family, Settings(steps=1000, eval_batches=20), Mesh())
-    adam = Sweep(workload, candidates.from_source("adam:schedule=constant"), ["learning_rate"])
-    runs = [Run({"learning_rate": r}, seed) for r in np.logspace(-4, -1, 8) for seed in range(3)]
+    adam = Trainer(workload, candidates.from_source("adam:schedule=constant"), ["learning_rate"])
+    runs = [({"learning_rate": r}, seed) for r in np.logspace(-4, -1, 8) for seed in range(3)]
     for _ in range(2):
         adam.train(runs, 1000, curves=True)
         marks.append(time.perf_counter())

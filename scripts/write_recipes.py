@@ -4,7 +4,7 @@ from pathlib import Path
 
 from metaopt._util import page
 from metaopt.benchmark import Results
-from metaopt.benchmark.report import comparisons, tables
+from metaopt.benchmark.report import tables
 from metaopt.benchmark.report.markup import markdown
 from metaopt.outer_train import report
 from metaopt.outer_train.history import History
@@ -17,7 +17,7 @@ def table(histories: dict[str, History], benchmarks: list[Results]) -> tables.Ta
     rows = []
     for results in benchmarks:
         ranking = tables.ranking(results, "adamw")
-        gaps = comparisons.gaps(results)
+        gaps = tables.gaps(results)
         by_row = {row[0]: dict(zip(gaps.header, row, strict=True)) for row in gaps.rows}
         for row in ranking.rows:
             name, own = row[0], dict(zip(ranking.header, row, strict=True))
@@ -32,7 +32,7 @@ def table(histories: dict[str, History], benchmarks: list[Results]) -> tables.Ta
                     f"{verdict.gain.mean:+.2f} ± {verdict.gain.high - verdict.gain.mean:.2f}",
                     f"{own['in steps']} ({own['95% CI']})",
                     by_row["geometric mean"][name],
-                    by_row["mean on test data"][name],
+                    by_row["on test data"][name],
                 ]
             )
     header = ["recipe", "minutes", "gain over its start", "speed-up in steps"]

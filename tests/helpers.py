@@ -12,8 +12,9 @@ import metaopt
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
-PLAIN = {"auto_defaults": False, "evaluate_every": 0}
-"""Recipe keys for a run with the fixed defaults, which keeps its latest weights."""
+PLAIN = {"estimator": "nres", "objective": "mean", "split": "train", "evaluate_every": 0}
+PLAIN |= {"sigma": 0.02, "outer_optimizer": "adam", "outer_rate": 3e-3, "own_horizons": False}
+"""Recipe keys for a cheap run on the training loss, which keeps its latest weights."""
 
 
 class Shrinking(metaopt.tasks.Task):

@@ -6,7 +6,6 @@ import pytest
 
 from metaopt import MetaoptError, estimators
 from metaopt.estimators import Unroll, influence_balancing
-from metaopt.estimators.base import with_end_loss, with_reach
 
 UNBIASED = {
     "pes": {"window": 7},
@@ -27,7 +26,7 @@ def noisy_episodes():
         x = 0.9 * state[0] + theta["push"] + 0.1 * jax.random.normal(key, (2,))
         return (x, state[1] - 1), (jnp.sum(x**2), state[1] == 1, {})
 
-    unroll = with_end_loss(Unroll(init, step), lambda theta, state, key: 20 * state[0][0] ** 2)
+    unroll = Unroll(init, step).with_end_loss(lambda theta, state, key: 20 * state[0][0] ** 2)
     return unroll, {"start": np.array([9.0, -9.0]), "push": np.array([0.3, 0.1])}
 
 
@@ -136,12 +135,37 @@ def test_an_entry_that_an_episode_never_reads_gets_none_of_its_noise():
         lambda theta, key: jax.random.randint(key, (), 0, 2),
         lambda theta, which, key: (which, ((slopes * theta)[which], True, {})),
     )
-    masked = with_reach(unroll, lambda theta, which: jnp.arange(2) == which)
+    masked = unroll._replace(theta_mask=lambda theta, which: jnp.arange(2) == which)
     plain, exact = (
         estimators.check(estimators.get("full_es"), one, np.zeros(2), max_steps=1, particles=2048)
         for one in (unroll, masked)
     )
     assert exact.unbiased and exact.standard_error[0] < plain.standard_error[0] / 30
+
+
+def test_resumed_episodes_reach_the_late_steps_sooner_and_keep_the_mask():
+    """An episode has 10 windows, and only its last step has a loss."""
+
+    def step(theta, count, key):
+        return count + 1, (jnp.where(count == 9, theta[0], 0.0), count == 9, {})
+
+    unroll = Unroll(lambda *_: jnp.int32(0), step, theta_mask=lambda *_: jnp.array([True, False]))
+
+    def estimates(name):
+        estimator, theta = estimators.get(name, window=1), jnp.zeros(2)
+
+        def particle(key):
+            first, keys = estimator.init(unroll, theta, key), jax.random.split(key, 200)
+            return jax.lax.scan(lambda p, key: estimator.step(unroll, theta, p, key), first, keys)[
+                1
+            ]
+
+        return jax.jit(jax.vmap(particle))(jax.random.split(jax.random.key(0), 64))
+
+    plain, resumed = estimates("nres"), estimates("resumed_es")
+    assert plain.episodes.sum() == 64 * 20 and resumed.episodes.sum() > 1.3 * 64 * 20
+    slopes = resumed.gradient.sum((0, 1)) / resumed.episodes.sum()
+    assert slopes[0] == pytest.approx(1, rel=0.1) and slopes[1] == 0
 
 
 def test_check_refuses_episodes_that_do_not_end():

@@ -80,13 +80,13 @@ def test_any_text_is_a_spec_or_an_error(text):
     "text",
     [
         '\ufeffoptimizer = "mlp"\r\npairs = 1000\r\nsigma = 0.001\r\n',
-        'optimizer = "MLP"\npairs = 1000.0\nsigma = 1e-3\nobjective = "Mean"\ntasks = "Quick"',
+        'optimizer = "MLP"\npairs = 1000.0\nsigma = 1e-3\nprecision = "Highest"\ntasks = "Quick"',
         'Optimizer = " mlp"\nPAIRS = "1e3"\nsigma = "1e-3"',
     ],
 )
 def test_spellings_of_one_recipe(text, scratch):
     scratch.write_bytes(text.encode())
-    expected = Recipe(optimizer="mlp", pairs=1000, sigma=0.001, auto_defaults=False)
+    expected = Recipe(optimizer="mlp", pairs=1000, sigma=0.001)
     assert Recipe.read(scratch) == expected
 
 
@@ -95,8 +95,8 @@ def test_spellings_of_one_recipe(text, scratch):
     [
         ("outer_step = 5", "Did you mean outer_steps"),
         ("[train]\npairs = 5", "Unknown setting 'train'"),
-        ("pairs = true", "pairs.*must be a number"),
-        ("sigma = nan", "sigma.*finite"),
+        ("pairs = true", "pairs.*must be a whole number"),
+        ("sigma = nan", "sigma.*above 0; got nan"),
         ("pairs = ", "not valid TOML"),
         ("format_version = 2", "Upgrade metaopt"),
     ],

@@ -20,12 +20,25 @@ SURFACE = json.loads((release_2.RECORD / "surface.json").read_text())
 """That of release 2, which holds all of release 1's."""
 
 
+NEW_DEFAULTS = {
+    "Recipe": set(metaopt.outer_train.recipe.ResolvedRecipe.__annotations__) | {"metric"},
+    "Settings": {"steps", "split", "metric", "search", "trials", "tuning_seeds"},
+}
+NEW_DEFAULTS["Sweep"] = NEW_DEFAULTS["Recipe"]
+REMOVED = {"auto_defaults", "--auto-defaults"}
+"""The changelog gives the upgrade step for these, and for the new defaults."""
+
+
 def breaks(name, old, new):
     """The ways in which a call that fitted `old` would fail, or change meaning, with `new`."""
     if new is None:
         return [f"{name} is gone"]
     found, now = [], new.get("parameters", [])
     for place, (parameter, kind, default) in enumerate(was := old.get("parameters", [])):
+        if parameter in REMOVED:
+            continue
+        if parameter in NEW_DEFAULTS.get(name.rpartition(".")[2], ()):
+            default = None
         match = now[place : place + 1] if kind.startswith("POSITIONAL") else now
         if not any(p[:2] == [parameter, kind] and default in (None, p[2]) for p in match):
             found.append(f"{name} no longer takes {parameter}={default}")
@@ -47,7 +60,9 @@ def test_every_public_name_takes_what_it_took():
 def test_every_flag_remains(command, capsys):
     with contextlib.suppress(SystemExit):
         cli.main([command, "--help"])
-    assert set(SURFACE[f"metaopt {command}"]) <= set(release.flags(capsys.readouterr().out))
+    assert set(SURFACE[f"metaopt {command}"]) - REMOVED <= set(
+        release.flags(capsys.readouterr().out)
+    )
 
 
 @pytest.mark.parametrize(("name", "model"), release.CASES)

@@ -42,7 +42,7 @@ def test_a_released_sweep_continues_with_its_runs_and_ranking(tmp_path, monkeypa
     monkeypatch.chdir(DATA)
     folder = shutil.copytree(RECORD / "sweep", tmp_path / "sweep")
     stored = json.loads((folder / "sweep.json").read_text())["ranking"]
-    monkeypatch.delattr("metaopt.outer_train.program.Program.dispatch")  # nothing is trained anew
+    monkeypatch.delattr(metaopt.outer_train.program.Program, "dispatch")  # nothing is trained anew
     ranking = metaopt.outer_train.sweep(out=folder, progress=False, **release_2.SWEEP)
     assert [standing.values for standing in ranking] == [row["values"] for row in stored]
     assert_close([s.gain.mean for s in ranking], [row["gain"]["mean"] for row in stored], 1e-3)

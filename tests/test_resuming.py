@@ -11,6 +11,7 @@ from helpers import DATA, PLAIN, assert_close, scalars
 
 import metaopt
 from metaopt import MetaoptError
+from metaopt._rules import precision
 from metaopt._run.mesh import Mesh
 from metaopt._util import packed, trees
 from metaopt.outer_train import checkpoints, step
@@ -64,6 +65,18 @@ def test_other_leaves_of_the_same_packed_length_are_refused(tmp_path):
     store.save(1, state, {})
     with pytest.raises(MetaoptError, match=r"particles/0/m was float32\[3, 4\] and is now absent"):
         stored(tmp_path, {"a": jnp.ones(5), "w": jnp.ones((4, 3))}, 2)[1].restore()
+
+
+def test_a_state_without_master_weights_gets_zeros_for_them(tmp_path):
+    old = {"params": np.ones(3, jnp.bfloat16), "rule_state": {"m": np.ones(3, "float32")}}
+    old["z"] = np.ones(2, "float32")
+    state, store = stored(tmp_path, old, 2)
+    store.save(1, state, {})
+    new = old | {"rule_state": precision.MasterState(old["rule_state"], np.ones(3, "float32"))}
+    found = stored(tmp_path, new, 2)[1].restore().state.particles[0]
+    second = jax.tree.map(lambda x: x[2], found).unpack(new)
+    assert second["rule_state"].master.tolist() == [0, 0, 0]
+    assert second["rule_state"].rule["m"].tolist() == [2, 2, 2] and second["z"].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("part", ["index", "arrays"])

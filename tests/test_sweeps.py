@@ -1,14 +1,17 @@
 """Sweeps, populations and inspection, on a task whose losses are known."""
 
+import dataclasses
 import json
+import signal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Shrinking, assert_close, final_loss, stored_theta
+from helpers import Shrinking, assert_close, final_loss
 
-from metaopt import MetaoptError, learned, outer_train
-from metaopt.outer_train import sweeps
+from metaopt import MetaoptError, estimators, learned, outer_train
+from metaopt.outer_train.program import Program
 
 KEYS = {"optimizer": "learnable_sgd", "outer_steps": 4, "evaluate_every": 0, "devices": 1}
 
@@ -25,19 +28,16 @@ def test_the_grid():
     ]
 
 
-@pytest.fixture
-def climbing(monkeypatch):
-    """In place of meta-training: each outer step raises the log rate by the outer rate."""
-    calls = []
+@dataclasses.dataclass(frozen=True)
+class Climbing(estimators.Estimator):
+    """Under SGD, each outer step raises the log rate by the outer rate."""
 
-    def train(recipe, out, progress, outer_steps=4, init_from=None, **keys):
-        calls.append(out.name)
-        start = stored_theta(init_from)["learning_rate"] if init_from else np.log(0.01)
-        theta = {"learning_rate": np.float32(start + outer_steps * recipe.outer_rate)}
-        return outer_train.TrainResult(None, theta, out, outer_steps, len(calls) != 7)
+    def step(self, unroll, theta, particle, key):
+        gradient = {"learning_rate": jnp.float32(-self.window)}
+        return particle, estimators.Estimate(gradient, loss=0, steps=1, episodes=1)
 
-    monkeypatch.setattr(sweeps, "train", train)
-    return calls
+
+CLIMBING = {"estimator": Climbing(), "outer_optimizer": "sgd", "balance": False, "pairs": 1}
 
 
 def gain(climb):
@@ -45,19 +45,30 @@ def gain(climb):
     return np.log(final_loss(start) / final_loss(end))
 
 
-def test_runs_are_ranked_by_their_gain(climbing, tmp_path):
-    ranking = sweep(tmp_path, vary={"outer_rate": [0.1, 0.5, 0.3]}, seeds=2)
+@pytest.mark.slow
+def test_runs_are_ranked_by_their_gain(tmp_path):
+    ranking = sweep(tmp_path, vary={"outer_rate": [0.1, 0.5, 0.3]}, seeds=2, **CLIMBING)
     assert [standing.values["outer_rate"] for standing in ranking] == [0.5, 0.3, 0.1]
     assert list(ranking[0].runs) == ["outer_rate-0.5_seed-0", "outer_rate-0.5_seed-1"]
     assert_close([s.gain.mean for s in ranking], [gain(2), gain(1.2), gain(0.4)], 1e-4)
 
 
-def test_the_worst_of_a_population_copies_the_best_and_it_resumes(climbing, tmp_path):
-    keys = {"vary": "outer_rate=0.01,0.2,0.3,0.6", "population_every": 2}
+@pytest.mark.slow
+def test_the_worst_of_a_population_copies_the_best_and_it_resumes(tmp_path, monkeypatch):
+    keys = CLIMBING | {"vary": "outer_rate=0.01,0.2,0.3,0.6", "population_every": 2}
+    dispatch, steps = Program.dispatch, []
+
+    def interrupted_once(program, state, done, stop):
+        steps.append(done)
+        if len(steps) == 11:  # in the first step of the second generation's second run
+            signal.raise_signal(signal.SIGINT)
+        return dispatch(program, state, done, stop)
+
+    monkeypatch.setattr(Program, "dispatch", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         sweep(tmp_path, **keys)
     by_rate = {s.values["outer_rate"]: s.gain.mean for s in sweep(tmp_path, **keys)}
-    assert len(climbing) == 7 + 4
+    assert len(steps) == 4 * 4  # no step was taken twice
     (rate,) = by_rate.keys() - {0.2, 0.3, 0.6}
     assert rate in (0.4, 0.9)
     assert_close(by_rate[rate], gain(2 * 0.6 + 2 * rate), 1e-4)

@@ -1,8 +1,8 @@
 """The outer loop, in this process."""
 
-import contextlib
 import dataclasses
 import errno
+import gc
 import os
 import shutil
 import types
@@ -16,8 +16,8 @@ from helpers import DATA, PLAIN, ROOT, assert_close, scalars, stored_theta
 import metaopt
 from metaopt import MetaoptError
 from metaopt._run.mesh import Mesh
-from metaopt._util import files, trees
-from metaopt.outer_train import checkpoints, compiling, problem, program
+from metaopt._util import ownership, trees
+from metaopt.outer_train import checkpoints, problem, program
 
 RECIPE = PLAIN | {
     "optimizer": "learnable_sgdm",
@@ -52,13 +52,14 @@ def contents(folder):
     return {
         path: path.read_bytes()
         for path in folder.rglob("*")
-        if path.is_file() and path.name != ".lock"
+        if path.is_file() and path.name != "lock"
     }
 
 
 def test_learns_and_leaves_its_files(whole):
     assert metaopt.load(whole.out).learning_rate > 0.015
-    assert metaopt.Recipe.read(whole.out / "recipe.toml") == metaopt.Recipe(**RECIPE)
+    stored = metaopt.Recipe.read(whole.out / "recipe.toml")
+    assert stored.model_dump(include=set(RECIPE)) == RECIPE | {"tasks": (RECIPE["tasks"],)}
     assert checkpoints.steps_in(whole.out / "checkpoints") == [10, 15, 20]
     tags = "meta_loss", "gradient_norm", "diverged_particles", "inner_steps_per_second"
     for tag in [*(f"train/{tag}" for tag in tags), "meta_loss/bowl.py:task"]:
@@ -87,6 +88,16 @@ def test_a_damaged_checkpoint_falls_back_to_the_same_result(whole, copy):
         again = train(copy)
     assert trees.digest(again.theta) == trees.digest(whole.theta)
     assert scalars(copy, "train/meta_loss") == scalars(whole.out, "train/meta_loss")
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_when_every_checkpoint_is_damaged_there_is_one_message(copy, caplog):
+    for path in (copy / "checkpoints").glob("*/arrays/**/d/*"):
+        path.write_bytes(bytes(path.stat().st_size))
+    with pytest.warns(UserWarning, match="damaged"), pytest.raises(MetaoptError, match="Every"):
+        train(copy)
+    gc.collect()
+    assert [record.getMessage() for record in caplog.records if record.exc_info] == []
 
 
 def test_a_run_extends_on_another_device_count_with_many_steps_per_dispatch(whole, tmp_path):
@@ -133,31 +144,28 @@ def test_no_cpu_device_enters_the_all_reduce_while_another_is_still_training(mon
     built = problem.build(
         None, RECIPE | {"estimator": "full_es", "min_horizon": 10**5, "max_horizon": 10**5}
     )
-    compile_part, ready = compiling.in_background, []
+    submit, ready = program.Compiler.submit, []
 
-    @contextlib.contextmanager
-    def watching(check):
-        with compile_part(check) as compile_soon:
+    def watched(compiler, traced, options):
+        compiled = submit(compiler, traced, options)
 
-            def watched(traced, options):
-                compiled = compile_soon(traced, options)
+        def call(*arguments):
+            ready.append(all(jnp.asarray(x).is_ready() for x in jax.tree.leaves(arguments)))
+            return compiled.result()(*arguments)
 
-                def call(*arguments):
-                    ready.append(all(jnp.asarray(x).is_ready() for x in jax.tree.leaves(arguments)))
-                    return compiled.result()(*arguments)
+        return types.SimpleNamespace(result=lambda: call)
 
-                return types.SimpleNamespace(result=lambda: call)
-
-            yield watched
-
-    monkeypatch.setattr(compiling, "in_background", watching)
+    monkeypatch.setattr(program.Compiler, "submit", watched)
     outer = program.Program(built, Mesh(devices=jax.devices()[:2]))
     outer.dispatch(outer.start(None), 0, 1)
     assert ready[-1]
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with files.exclusive(tmp_path), pytest.raises(MetaoptError, match="Another run"):
+    with (
+        ownership.claim(tmp_path, "benchmark", []),
+        pytest.raises(MetaoptError, match="Another run"),
+    ):
         train(tmp_path)
 
 

@@ -1,6 +1,5 @@
 """Settings files: TOML, checked by pydantic, with errors that name the key."""
 
-import math
 import os
 import tomllib
 import warnings
@@ -12,23 +11,10 @@ import tomli_w
 
 from metaopt._util import files
 from metaopt._util.errors import MetaoptError, unknown
+from metaopt._util.limits import Count, Positive, Whole  # noqa: F401
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 1 << 20
-
-
-def _number(value: Any) -> Any:
-    """Lets `"1e3"` and `1000.0` stand for 1000, but not `true` for 1."""
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    if isinstance(value, str):
-        try:
-            value = float(value)
-        except ValueError:
-            raise ValueError("must be a number") from None
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError("must be finite")
-    return value
 
 
 def _lower(value: Any) -> Any:
@@ -39,18 +25,15 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-Numeric = pydantic.BeforeValidator(_number)
 AnyCase = pydantic.BeforeValidator(_lower)
 OneOrMany = pydantic.BeforeValidator(_listed)
-Count = Annotated[int, pydantic.Field(ge=1, lt=2**31), Numeric]
-Whole = Annotated[int, pydantic.Field(ge=0, lt=2**31), Numeric]
-Positive = Annotated[float, pydantic.Field(gt=0), Numeric]
-Share = Annotated[float, pydantic.Field(ge=0, lt=1), Numeric]
 Metric = Annotated[str, AnyCase]
 Specs = Annotated[tuple[str, ...], pydantic.Field(min_length=1), OneOrMany]
 
 
 class Settings(pydantic.BaseModel):
+    """Checked keys and values, which may come from flags, from Python or from a file."""
+
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     def __init__(self, /, **values: Any) -> None:
@@ -69,7 +52,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def read(cls, path: files.PathLike, **overrides: Any) -> Self:
-        """The settings in a TOML file, with `overrides` in place of its values."""
+        """Reads the settings in a TOML file, with `overrides` in place of its values."""
         try:
             table = tomllib.loads(files.read_text(path, "settings file", _MOST_BYTES))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -80,7 +63,12 @@ class Settings(pydantic.BaseModel):
         if len(values) < len(table):
             raise MetaoptError(f"{path} gives one setting twice, in different spellings.")
         files.check_version(path, values.pop("format_version", 1), FORMAT_VERSION)
-        return cls(**values | overrides)
+        return cls(**cls._migrated(values) | overrides)
+
+    @classmethod
+    def _migrated(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Replaces the keys of a file that are no longer settings."""
+        return values
 
     @classmethod
     def of(cls, source: "Settings | files.PathLike | None", overrides: Mapping[str, Any]) -> Self:
@@ -99,7 +87,7 @@ class Settings(pydantic.BaseModel):
 def split_objects(
     overrides: dict[str, Any], single: set[str], listed: set[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For keys that take an object in place of a SPEC: what was given, and what settings record."""
+    """Returns the values that may be objects in place of SPECs, and all values as recorded."""
     given, recorded = {}, dict(overrides)
     for key in single & overrides.keys():
         given[key], recorded[key] = overrides[key], _label(overrides[key])

@@ -18,12 +18,16 @@ _DEEPEST_BRACKETS = 8
 
 # The values of these options are names, so `007` and `1.10` are not numbers there.
 _TEXT_OPTIONS = {"label", "freeze"}
-_TEXT_OPTIONS_OF_FILES = {"target", "drop", "categorical", "missing"}
+_TEXT_OPTIONS_OF_FILES = {"target", "drop", "categorical", "numeric", "missing"}
 
 
 class Spec(NamedTuple):
+    """A SPEC, taken apart."""
+
     target: str
+    """The name or the file."""
     options: dict[str, Any]
+    """The values that follow it, by key."""
 
 
 def parse(spec: str) -> Spec:
@@ -47,7 +51,7 @@ def parse(spec: str) -> Spec:
 
 
 def write(target: str, options: Mapping[str, Any]) -> str:
-    """The SPEC that `parse` reads back as this target and these options."""
+    """Writes the SPEC that `parse` reads back as this target and these options."""
 
     def written(key: str, value: Any) -> str:
         try:
@@ -63,7 +67,7 @@ def write(target: str, options: Mapping[str, Any]) -> str:
 
 
 def _end_of_target(spec: str) -> int:
-    """Where the options start. A path that exists may itself hold `:key=value`."""
+    """Finds where the options start. A path that exists may itself hold `:key=value`."""
     ends = [match.start() for match in _OPTIONS_START.finditer(spec)] + [len(spec)]
     for end in reversed(ends[1:]):
         target = spec[:end].strip()
@@ -108,13 +112,13 @@ def _is_data_file(target: str) -> bool:
 
 
 def python_file(target: str) -> Path | None:
-    """The file of a `file.py:object` target; None for any other target."""
+    """Returns the file of a `file.py:object` target, and None for any other target."""
     match = _PYTHON_OBJECT.fullmatch(target)
     return files.expand(match[1]) if match else None
 
 
 def canonical(spec: str) -> str:
-    """One spelling for SPECs that mean the same. A path keeps its letter case."""
+    """Gives one spelling to SPECs that mean the same. A path keeps its letter case."""
     target, options = parse(spec)
     if target.replace("_", "").replace("@", "").isalnum() and not os.path.exists(target):
         target = target.lower()

@@ -17,22 +17,22 @@ def cores() -> int:
 
 
 def compiler_options(
-    hurry: bool = False, few_loops: bool = False, busy_devices: int = 1
+    compile_quickly: bool = False, few_loops: bool = False, busy_devices: int = 1
 ) -> dict[str, Any]:
     """Returns the options for a program of many small kernels.
 
-    `hurry` gives up some speed to compile sooner. `few_loops` says that little of the program's
+    `compile_quickly` gives up some speed. `few_loops` says that little of the program's
     time goes to elementwise loops.
     """
     if jax.config.values["jax_disable_most_optimizations"]:
         return {}
     # Level 3 unrolls more, and its code is both slower and slower to make.
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1 if hurry else 2}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1 if compile_quickly else 2}
     if busy_devices >= cores():  # no core is free to share a loop with
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    if hurry:
+    if compile_quickly:
         options["xla_cpu_parallel_codegen_split_count"] = 1
     # The older emitters compile 40% sooner, but can halve the speed of elementwise code.
-    if hurry and few_loops and jax.__version_info__ < (0, 11):
+    if compile_quickly and few_loops and jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return options

@@ -24,7 +24,7 @@ class MetaoptError(ValueError):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> MetaoptError:
-    """The error for a name that is not among `known`, with its near matches."""
+    """Makes the error for a name that is not among `known`, with its near matches."""
     known = sorted(known)
     by_lower = {other.lower(): other for other in known}
     near = [by_lower[x] for x in difflib.get_close_matches(str(name).lower(), by_lower, n=4)]
@@ -36,7 +36,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> MetaoptError:
 
 
 def lookup(kind: str, name: object, table: Mapping[str, T]) -> T:
-    """`table[name]`, in any letter case."""
+    """Returns `table[name]`, for a name in any letter case."""
     key = str(name).strip().lower()
     if key not in table:
         raise unknown(kind, name, table)
@@ -44,7 +44,7 @@ def lookup(kind: str, name: object, table: Mapping[str, T]) -> T:
 
 
 def construct(name: str, factory: Callable[..., T], options: Mapping[str, Any]) -> T:
-    """`factory(**options)`, after naming any option that is unknown or missing."""
+    """Calls `factory(**options)`, after refusing any option that is unknown or missing."""
     parameters = inspect.signature(factory).parameters
     for option in options:
         if option not in parameters:
@@ -83,9 +83,11 @@ def check_fraction(name: str, value: Any) -> None:
     check_number(name, value, "in [0, 1]", lambda x: 0 <= x <= 1)
 
 
-def check_count(name: str, value: Any, most: int = 2**31 - 1) -> None:
-    allowed = f"a whole number from 1 to {most:,}"
-    check_number(name, value, allowed, lambda x: 1 <= x <= most and isinstance(x, numbers.Integral))
+def check_count(name: str, value: Any, most: int = 2**31 - 1, least: int = 1) -> None:
+    def test(x: Any) -> bool:
+        return least <= x <= most and isinstance(x, numbers.Integral)
+
+    check_number(name, value, f"a whole number from {least} to {most:,}", test)
 
 
 def check_flag(name: str, value: Any) -> None:

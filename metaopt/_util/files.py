@@ -5,11 +5,8 @@ import contextlib
 import os
 import re
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from metaopt._util.errors import MetaoptError
 
@@ -83,23 +80,6 @@ def write_atomically(path: PathLike, content: bytes | str) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise MetaoptError(f"Cannot write {path}: {error.strerror}.") from error
-
-
-@contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Creates `folder` and keeps other runs out. The system drops the lock if we are killed."""
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise MetaoptError(f"Another run is writing to {folder}. Choose another --out.") from error
-    except OSError as error:
-        raise MetaoptError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def check_version(path: PathLike, found: Any, newest: int) -> None:

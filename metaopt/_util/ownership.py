@@ -8,6 +8,7 @@ it wrote. A file that has been edited since no longer matches its digest, so it 
 """
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -95,7 +96,7 @@ class OutputFolder:
         self._save()
 
     def _matching(self, pattern: str) -> list[str]:
-        return [found.relative_to(self.path).as_posix() for found in self.path.glob(pattern)]
+        return glob.glob(pattern, root_dir=self.path, include_hidden=True)
 
     def _load(self) -> None:
         try:

@@ -59,7 +59,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return commands.run(name, rest)
     except (MetaoptError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
+        return _failed(2)
     except KeyboardInterrupt:
         print("Interrupted. The same command continues from what was saved.", file=sys.stderr)
-        return _INTERRUPTED
+        return _failed(_INTERRUPTED)
+
+
+def _failed(status: int) -> int:
+    if "metaopt.devices" in sys.modules:  # otherwise no other host is waiting for this one
+        metaopt.devices.exit_soon()
+    return status

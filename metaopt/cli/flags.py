@@ -43,7 +43,7 @@ class Hosts:
 def parse(
     command: str, settings: type[Settings], arguments: list[str]
 ) -> tuple[str | None, str, Hosts, dict[str, Any]]:
-    """The settings file, the output folder, the hosts, and the given settings as text."""
+    """Returns the settings file, the output folder, the hosts, and the given settings as text."""
     fields: list[Any] = [
         (
             "file",
@@ -58,15 +58,12 @@ def parse(
         ("out", _flag(str, "DIR", "The output folder.", f"runs/{command}"), f"runs/{command}"),
     ]
     for name, field in settings.model_fields.items():
-        is_list = typing.get_origin(field.annotation) is tuple
-        default = " ".join(map(str, field.default)) if is_list else field.default
-        choices = (
-            typing.get_args(field.annotation)
-            if typing.get_origin(field.annotation) is typing.Literal
-            else ()
-        )
+        bare = _bare(field.annotation)
+        is_list = typing.get_origin(bare) is tuple
+        default = " ".join(map(str, field.default or ())) if is_list else field.default
+        choices = typing.get_args(bare) if typing.get_origin(bare) is typing.Literal else ()
         metavar = "|".join(choices) or _VALUE_NAMES.get(name, name.split("_")[-1].upper())
-        metavar = "true|false" if field.annotation is bool else metavar
+        metavar = "true|false" if bare is bool else metavar
         metavar += f" [{metavar} ...]" if is_list else ""
         kind = (list[str] if is_list else str) | None
         fields.append((name, _flag(kind, metavar, field.description or "", default), None))
@@ -84,6 +81,13 @@ def parse(
     parsed = vars(tyro.cli(flags, args=joined, prog=f"metaopt {command}", description=summary))
     given = {name: parsed[name] for name in settings.model_fields if parsed[name] is not None}
     return parsed["file"], parsed["out"], parsed["hosts"], given
+
+
+def _bare(annotation: Any) -> Any:
+    """Strips `Annotated` and `| None` from a type."""
+    parts = typing.get_args(annotation)
+    is_wrapped = typing.get_origin(annotation) is Annotated or parts[1:] == (type(None),)
+    return _bare(parts[0]) if is_wrapped else annotation
 
 
 def _flag(kind: Any, metavar: str, text: str, default: Any) -> Any:

@@ -1,37 +1,20 @@
 """The commands that meta-train, and that look at the result."""
 
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import pydantic
 import tyro
 from tyro.conf import arg
 
 import metaopt
-from metaopt._config.settings import Settings
-from metaopt._util import files, processes
+from metaopt._util import files, page, processes
 from metaopt.cli.commands import prepare
 
 _STOPPED_EARLY = 130
 
 
-def _prepare(command: str, kind: type[Settings], arguments: list[str]) -> tuple[Any, Path]:
-    """`--help` says which defaults are chosen, in place of their fixed values."""
-    from metaopt.outer_train.defaults import CHOSEN
-
-    if {"-h", "--help"} & set(arguments):
-        fields: dict[str, Any] = {
-            name: (field.annotation, pydantic.Field("chosen", description=field.description))
-            for name, field in kind.model_fields.items()
-            if name in CHOSEN
-        }
-        kind = pydantic.create_model(kind.__name__, __base__=kind, __doc__=kind.__doc__, **fields)
-    return prepare(command, kind, arguments)
-
-
 def _train(arguments: list[str]) -> int:
-    recipe, out = _prepare("train", metaopt.Recipe, arguments)
+    recipe, out = prepare("train", metaopt.Recipe, arguments)
     result = metaopt.train(recipe, out=out)
     if not result.finished:
         print(f"Saved at outer step {result.step}. The same command continues.", file=sys.stderr)
@@ -44,16 +27,25 @@ def _train(arguments: list[str]) -> int:
 
 
 def _sweep(arguments: list[str]) -> int:
-    settings, out = _prepare("sweep", metaopt.outer_train.Sweep, arguments)
+    settings, out = prepare("sweep", metaopt.outer_train.Sweep, arguments)
     ranking = metaopt.outer_train.sweep(settings, out=out)
-    rows = [["", *ranking[0].values, "gain", "by seed", "best run"]]
+    rows = [["", *ranking[0].values, "gain", "on test rows", "by seed", "best run"]]
     for place, standing in enumerate(ranking, 1):
         values, best = map(str, standing.values.values()), out / next(iter(standing.runs))
         by_seed = " ".join(f"{gain:+.3f}" for gain in standing.runs.values())
-        rows.append([str(place), *values, str(standing.gain), by_seed, str(best)])
+        rows.append(
+            [
+                str(place),
+                *values,
+                str(standing.gain),
+                str(standing.test_gain or "-"),
+                by_seed,
+                str(best),
+            ]
+        )
     if processes.is_main_process():
-        print("\nGain over the first run's start, on new episodes, with a 95% interval over those:")
-        print(metaopt._util.page.plain_table(rows))
+        print("\nGain over the first run's start, on new seeds, with a 95% interval:")
+        print(page.plain_table(rows))
     return 0
 
 

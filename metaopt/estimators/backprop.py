@@ -11,17 +11,19 @@ from metaopt._cpu import skip
 from metaopt._util import trees
 from metaopt._util.errors import check_flag
 from metaopt._util.trees import Tree
-from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state, parts
+from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, blank_state
 
 _Carry = tuple[Tree, jax.Array]
 """A state, and whether its episode has ended."""
 
 
-class Run(NamedTuple):
+class Particle(NamedTuple):
     """A particle: one run, at theta itself."""
 
     state: Tree
+    """The unroll's state."""
     clock: Clock
+    """It says when the next episode starts."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,14 +50,14 @@ class Backprop(Estimator):
     def truncated(self) -> bool:
         return not self.whole
 
-    def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Run:
-        return Run(blank_state(unroll, theta, key), Clock.start(self.stagger, key))
+    def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Particle:
+        return Particle(blank_state(unroll, theta, key), Clock.start(self.stagger, key))
 
     def step(
-        self, unroll: Unroll, theta: Tree, particle: Run, key: jax.Array
-    ) -> tuple[Run, Estimate]:
+        self, unroll: Unroll, theta: Tree, particle: Particle, key: jax.Array
+    ) -> tuple[Particle, Estimate]:
         init_key, run_key = jax.random.split(key)
-        step, end_loss = parts(unroll)
+        step, end_loss = unroll.step_without_end_loss or unroll.step, unroll.end_loss
 
         def window_loss(theta: Tree) -> tuple[jax.Array, tuple[Tree, jax.Array, jax.Array]]:
             @jax.checkpoint
@@ -85,5 +87,5 @@ class Backprop(Estimator):
         gradient = trees.select(diverged, trees.zeros(gradient), gradient)
         loss = jnp.where(diverged, self.penalty * steps, loss)
         ended = done | diverged | self.whole
-        run = Run(state, particle.clock.tick(self.window, ended))
-        return run, Estimate(gradient, loss, steps, ended, diverged)
+        moved = Particle(state, particle.clock.tick(self.window, ended))
+        return moved, Estimate(gradient, loss, steps, ended, diverged)

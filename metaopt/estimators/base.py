@@ -20,16 +20,23 @@ StepOutput = tuple[jax.Array, jax.Array, dict[str, jax.Array]]
 """A step's loss, whether the episode is done, and metrics."""
 Step = Callable[[Tree, Tree, jax.Array], tuple[Tree, StepOutput]]
 EndLoss = Callable[[Tree, Tree, jax.Array], jax.Array]
-"""`theta, state, key -> loss`, of the state that an episode's last step was given."""
+"""`theta, state, key -> loss` scores the state that an episode's last step was given."""
 
 
 class Unroll(NamedTuple):
     """An unrolled computation. The objective is the sum of an episode's losses.
 
+    An estimator needs only `init` and `step`. The other fields let it save time or variance.
+
     Args:
         init: `theta, key -> state` starts an episode.
         step: `theta, state, key -> state, (loss, done, metrics)`. `done` marks the episode's last
             step. A loss that is not finite marks divergence.
+        end_loss: A costly part of the last step's loss. `with_end_loss` sets it.
+        step_without_end_loss: The rest of `step`. With it an estimator can compute `end_loss` once,
+            after its loop. Inside the loop, `vmap` computes it whenever any episode ends.
+        theta_mask: `theta, state -> mask` is false where theta has no effect on this episode.
+            Evolution strategies leave out those entries, whose estimate would be pure noise.
 
     Examples:
         >>> from metaopt import estimators
@@ -42,50 +49,19 @@ class Unroll(NamedTuple):
 
     init: Callable[[Tree, jax.Array], Tree]
     step: Step
+    end_loss: EndLoss | None = None
+    step_without_end_loss: Step | None = None
+    theta_mask: Callable[[Tree, Tree], Tree] | None = None
 
+    def with_end_loss(self, end_loss: EndLoss) -> "Unroll":
+        """Returns this unroll with a costly loss added to its last step."""
 
-Reach = Callable[[Tree, Tree], Tree]
-"""`theta, state -> mask`, shaped like theta: false where theta has no effect on this episode."""
+        def step(theta: Tree, state: Tree, key: jax.Array) -> tuple[Tree, StepOutput]:
+            moved, (loss, done, metrics) = self.step(theta, state, key)
+            loss = only_when(done, lambda loss: loss + end_loss(theta, state, key), loss)
+            return moved, (loss, done, metrics)
 
-
-class _Annotated(Unroll):
-    """With what an estimator may use, but need not."""
-
-    parts: tuple[Step, EndLoss | None]
-    reach: Reach | None
-
-
-def with_end_loss(unroll: Unroll, end_loss: EndLoss) -> Unroll:
-    """`unroll`, with a costly loss added to its last step.
-
-    The result suits any estimator. One that takes it apart with `parts` can compute that loss once,
-    after its loop. Inside the loop, `vmap` computes it whenever any particle's episode ends.
-    """
-
-    def step(theta: Tree, state: Tree, key: jax.Array) -> tuple[Tree, StepOutput]:
-        moved, (loss, done, metrics) = unroll.step(theta, state, key)
-        loss = only_when(done, lambda loss: loss + end_loss(theta, state, key), loss)
-        return moved, (loss, done, metrics)
-
-    whole = _Annotated(unroll.init, step)
-    whole.parts, whole.reach = (unroll.step, end_loss), reach_of(unroll)
-    return whole
-
-
-def parts(unroll: Unroll) -> tuple[Step, EndLoss | None]:
-    """The step without the end loss, and that loss if there is one."""
-    return unroll.parts if isinstance(unroll, _Annotated) else (unroll.step, None)
-
-
-def with_reach(unroll: Unroll, reach: Reach) -> Unroll:
-    """`unroll`, for which ES leaves out the entries of its estimate that would be pure noise."""
-    whole = _Annotated(*unroll)
-    whole.parts, whole.reach = parts(unroll), reach
-    return whole
-
-
-def reach_of(unroll: Unroll) -> Reach | None:
-    return unroll.reach if isinstance(unroll, _Annotated) else None
+        return self._replace(step=step, end_loss=end_loss, step_without_end_loss=self.step)
 
 
 class Estimate(NamedTuple):
@@ -102,15 +78,15 @@ class Estimate(NamedTuple):
     """
 
     gradient: Tree
-    """Of the sum of the losses, shaped like theta."""
+    """The gradient of the sum of the losses. It is shaped like theta."""
     loss: ArrayLike
     """The sum of the losses."""
     steps: ArrayLike
-    """Those inside an episode."""
+    """The number of steps that were inside an episode."""
     episodes: ArrayLike
-    """1 if an episode ended, else 0."""
+    """This is 1 if an episode ended, and otherwise 0."""
     diverged: ArrayLike = 0
-    """1 if it ended by diverging, else 0."""
+    """This is 1 if the episode ended by diverging, and otherwise 0."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +113,7 @@ class Estimator(abc.ABC):
     """
 
     window: int = 20
-    """Steps per call."""
+    """The number of steps in each call."""
     stagger: int = 0
     """A particle's first episode is cut at a random step up to this one, so phases spread out."""
     penalty: float = 3.0
@@ -166,11 +142,11 @@ class Estimator(abc.ABC):
         return False
 
     def for_episodes_up_to(self, steps: int) -> Self:
-        """This estimator, for an unroll of which no episode is longer than `steps`."""
+        """Returns this estimator for an unroll in which no episode is longer than `steps`."""
         return dataclasses.replace(self, window=steps) if self.whole_episodes else self
 
     def init(self, unroll: Unroll, theta: Tree, key: jax.Array) -> Tree:
-        """What a particle carries from call to call."""
+        """Returns what a particle carries from call to call."""
         return ()
 
     @abc.abstractmethod
@@ -181,12 +157,12 @@ class Estimator(abc.ABC):
 
 
 class Clock(NamedTuple):
-    """When a particle starts its next episode."""
+    """The clock says when a particle starts its next episode."""
 
     restart: jax.Array
     """Whether the next window starts an episode."""
     steps_to_cut: jax.Array
-    """Until the first episode is cut short, to spread the particles' phases."""
+    """The steps left until the first episode is cut short, to spread the particles' phases."""
 
     @staticmethod
     def start(stagger: int, key: jax.Array) -> "Clock":
@@ -200,5 +176,5 @@ class Clock(NamedTuple):
 
 
 def blank_state(unroll: Unroll, theta: Tree, key: jax.Array) -> Tree:
-    """Zeros in place of a state. The first call restarts, so `init` is compiled only once."""
+    """Returns zeros in place of a state. The first call restarts, so `init` compiles once."""
     return trees.zeros(jax.eval_shape(unroll.init, theta, key))

@@ -18,33 +18,40 @@ from metaopt._util.control import anywhere
 from metaopt._util.errors import check_count, check_flag, check_positive
 from metaopt._util.packed import Packed
 from metaopt._util.trees import Tree
-from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll, parts, reach_of
+from metaopt.estimators.base import Clock, Estimate, Estimator, Unroll
 
 
 class Pair(NamedTuple):
     """A particle: two runs, at theta + eps and at theta - eps."""
 
     sides: Packed
-    """Both runs' states."""
+    """The states of both runs."""
     weight: jax.Array
-    """w, as one vector."""
+    """The w of the estimate, as one vector."""
     clock: Clock
+    """It says when the next episode starts."""
 
 
 class _Side(NamedTuple):
     """One run, part of the way through a window."""
 
     state: Tree
+    """The unroll's state."""
     tally: "_Tally"
+    """What the window has added up so far."""
 
 
 class _Tally(NamedTuple):
     """A window so far, up to the step at which the episode was done or diverged."""
 
     loss: jax.Array
+    """The sum of the losses."""
     steps: jax.Array
+    """The number of steps that count."""
     done: jax.Array
+    """Whether the episode has reached its end."""
     diverged: jax.Array
+    """Whether a loss was not finite."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +68,7 @@ class _Antithetic(Estimator):
 
     @abc.abstractmethod
     def _noise(self, fresh: jax.Array, pair: Pair) -> tuple[jax.Array, jax.Array]:
-        """This window's eps and w, given a fresh draw."""
+        """Returns this window's eps and w, given a fresh draw."""
 
     def _carry_over(self, sides: Packed) -> Packed:
         return sides
@@ -83,7 +90,7 @@ class _Antithetic(Estimator):
         noise, weight = self._noise(fresh, particle)
         thetas = jnp.stack([flat + noise, flat - noise])
         init = jax.jit(unroll.init)  # so that it is traced once
-        reach = reach_of(unroll)
+        mask = unroll.theta_mask
 
         def run_side(flat_theta: jax.Array, packed: Packed) -> tuple[Packed, _Tally, Tree]:
             theta = unravel(flat_theta)
@@ -95,21 +102,21 @@ class _Antithetic(Estimator):
                 lambda: packed.unpack(shapes),
             )
             state, tally = self._run(unroll, theta, state, run_key)
-            return Packed.of(state), tally, reach and ravel_pytree(reach(theta, state))[0]
+            return Packed.of(state), tally, mask and ravel_pytree(mask(theta, state))[0]
 
-        sides, tally, reached = loops.map_instances(run_side, thetas, particle.sides)
+        sides, tally, is_read = loops.map_instances(run_side, thetas, particle.sides)
         steps, diverged = tally.steps.max(), tally.diverged.any()
         sound = jnp.where(tally.diverged, 0.0, tally.loss)
         losses = jnp.where(tally.diverged, sound[::-1] + self.penalty * steps, sound)
-        used = jnp.where(reached.any(0), weight, 0) if reach else weight
+        used = jnp.where(is_read.any(0), weight, 0) if mask else weight
         gradient = unravel(used * (self._signal(losses[0] - losses[1]) / (2 * self.sigma**2)))
         ended = tally.done.any() | diverged
         pair = Pair(self._carry_over(sides), weight, particle.clock.tick(self.window, ended))
         return pair, Estimate(gradient, losses.mean(), steps, ended, diverged)
 
     def _run(self, unroll: Unroll, theta: Tree, state: Tree, key: jax.Array) -> _Side:
-        """One side's window."""
-        step, end_loss = parts(unroll)
+        """Runs one side through a window."""
+        step, end_loss = unroll.step_without_end_loss or unroll.step, unroll.end_loss
 
         def is_live(side: _Side) -> jax.Array:
             return ~side.tally.done & ~side.tally.diverged

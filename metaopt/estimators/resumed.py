@@ -10,7 +10,7 @@ from metaopt._util import trees
 from metaopt._util.errors import check_decay
 from metaopt._util.packed import Packed
 from metaopt._util.trees import Tree
-from metaopt.estimators.base import Estimate, Unroll, parts, with_end_loss
+from metaopt.estimators.base import Estimate, Unroll
 from metaopt.estimators.evolution import NRES, Pair
 
 
@@ -18,10 +18,13 @@ class StoringPair(NamedTuple):
     """A particle: a pair, and a state that one of its runs passed through."""
 
     pair: Pair
+    """The two runs."""
     stored: Packed
+    """The state from which a later episode may resume."""
     has_stored: jax.Array
+    """Whether `stored` holds a state yet."""
     windows: jax.Array
-    """Of this episode, so far."""
+    """The number of windows in this episode so far."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +56,7 @@ class ResumedES(NRES):
             fresh = jax.tree.map(jnp.asarray, unroll.init(theta, key))
             return trees.select(resumes, particle.stored.unpack(fresh), fresh)
 
-        step, end_loss = parts(unroll)
-        resuming = with_end_loss(Unroll(init, step), end_loss) if end_loss else Unroll(init, step)
-        pair, estimate = super().step(resuming, theta, particle.pair, key)
+        pair, estimate = super().step(unroll._replace(init=init), theta, particle.pair, key)
         windows = jnp.where(particle.pair.clock.restart, 1, particle.windows + 1)
         # Reservoir sampling: each window's end is as likely to be the one that stays.
         stores = jnp.logical_not(estimate.episodes) & (to_store * windows < 1)

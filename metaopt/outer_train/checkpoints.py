@@ -6,12 +6,12 @@ process writes and reads its own rows. A row ends in a checksum, and an index na
 A third array, of one row, holds whatever weights the host keeps beside the state.
 """
 
-import contextlib
 import errno
 import functools
 import json
 import logging
 import os
+import re
 import shutil
 import warnings
 import zlib
@@ -31,8 +31,12 @@ from metaopt._util.trees import Tree
 from metaopt.outer_train.step import State
 
 FORMAT_VERSION = 2
-_HEADER = "checkpoint.json"
+_INDEX_OF_FORMAT_1 = "checkpoint.json"
 _DIGITS = 9
+_STEP = "[0-9]" * _DIGITS
+PATTERNS = f"{_STEP}*", "*.orbax-checkpoint-tmp*"
+"""These cover all that is written or removed in the folder of the checkpoints."""
+_MASTER_WEIGHTS = re.compile(r"rule_state(/layout_\w+)?/master(/|$)")
 _CHECKSUM = np.dtype("<u4")
 
 Notes = dict[str, Any]
@@ -40,16 +44,20 @@ Notes = dict[str, Any]
 
 
 class Checkpoint(NamedTuple):
+    """A checkpoint that has been read."""
+
     step: int
+    """The outer step after which it was saved."""
     state: State
-    """On the devices. Without particles if the episodes must start again."""
+    """The state, on the devices. It has no particles if the episodes must start again."""
     notes: Notes
+    """The notes that were stored with it."""
     weights: dict[str, np.ndarray]
-    """Those that the host keeps, such as the best theta so far."""
+    """The weights that the host keeps, such as the best theta so far."""
 
 
 def steps_in(folder: Path) -> list[int]:
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
+    return sorted(int(path.name) for path in folder.glob(_STEP))
 
 
 def _orbax() -> ModuleType:
@@ -60,7 +68,7 @@ def _orbax() -> ModuleType:
 
 
 class Checkpoints:
-    """Of a state like `shapes`, with `pairs` real particles. Every process makes every call."""
+    """It stores states like `shapes`, with `pairs` real particles. All processes make each call."""
 
     def __init__(self, folder: Path, mesh: Mesh, shapes: State, pairs: int, keep: int) -> None:
         self._folder, self._mesh, self._shapes = folder.resolve(), mesh, shapes
@@ -97,9 +105,6 @@ class Checkpoints:
                 f"{'the disk is full' if is_full else error}. Earlier checkpoints are intact, and "
                 "the same command continues from the last one."
             ) from error
-        if processes.is_main_process():  # where an earlier release looks for the version
-            header = json.dumps({"format_version": FORMAT_VERSION})
-            files.write_atomically(self._path(step) / _HEADER, header)
 
     @functools.cached_property
     def _manager(self) -> Any:
@@ -116,7 +121,7 @@ class Checkpoints:
             self._manager.close()
 
     def restore(self) -> Checkpoint | None:
-        """The newest checkpoint that is sound on every process; None if there never was one."""
+        """Reads the newest checkpoint that is sound on every process, if there was one."""
         steps = steps_in(self._folder)
         for step in reversed(steps):
             checkpoint, reason = None, "another process cannot read its share"
@@ -132,8 +137,8 @@ class Checkpoints:
             warnings.warn(f"Skipping the damaged checkpoint {step}: {reason}", stacklevel=1)
         if steps:
             raise MetaoptError(
-                f"Every checkpoint in {self._folder} is damaged. To go on from the saved weights, "
-                f"pass --init-from {self._folder.parent} and another --out."
+                f"Every checkpoint in {self._folder} is damaged. To continue from the saved "
+                f"weights, pass --init-from {self._folder.parent} and another --out."
             )
         return None
 
@@ -148,38 +153,50 @@ class Checkpoints:
         return self._folder / f"{step:0{_DIGITS}d}"
 
     def _read(self, step: int) -> Checkpoint:
-        path, ocp, mesh = self._path(step), _orbax(), self._mesh
-        where = path / "index" / "metadata" if (path / "index").exists() else path / _HEADER
+        path, mesh = self._path(step), self._mesh
+        where = path / ("index/metadata" if (path / "index").exists() else _INDEX_OF_FORMAT_1)
         index = json.loads(where.read_text())
         files.check_version(path, index["format_version"], FORMAT_VERSION)
         if index["format_version"] == 1:
             return Checkpoint(step, self._read_format_1(path, index), index["notes"], {})
         if _with_checksum(index) != index:
             raise OSError("its index does not match its checksum")
-        self._check_fit(index["leaves"], packed.describe(self._row))
-        width = trees.nbytes(self._row.particles) + _CHECKSUM.itemsize
-        # On another number of devices, the rows that only pad are cut off or filled with zeros.
-        rows = ocp.ArrayRestoreArgs(
-            sharding=mesh.sharded, global_shape=(mesh.padded(self._pairs), width), strict=False
-        )
+        is_stored = self._stored_bytes(index["leaves"])
         whole = ["shared", "weights"] if index.get("has_weights") else ["shared"]
-        wanted = {name: ocp.RestoreArgs(np.ndarray) for name in whole}
-        arrays = _read_arrays(path, particles=rows, **wanted)
-        own_rows, indices = mesh.own_rows(arrays["particles"]), mesh.own_indices(self._pairs)
+        arrays = {name: _array(path, name).read().result() for name in whole}
         for name in whole:
             _verify(arrays[name], step, [0])
-        _verify(own_rows[indices < self._pairs], step, indices[indices < self._pairs])
+        # On another number of devices, the rows that only pad are left out or filled with zeros.
+        indices = mesh.own_indices(self._pairs)
+        is_real, filled = indices < self._pairs, np.zeros((len(indices), len(is_stored)), np.uint8)
+        if is_real.any():
+            own_rows = _array(path, "particles")[indices[is_real]].read(order="C").result()
+            _verify(own_rows, step, indices[is_real])
+            filled[np.ix_(is_real, is_stored)] = own_rows
         shared = jax.tree.map(lambda x: x[0], _split(arrays["shared"], self._row.shared))
-        particles = jax.tree.map(mesh.from_own_rows, _split(own_rows, self._row.particles))
+        particles = jax.tree.map(mesh.from_own_rows, _split(filled, self._row.particles))
         state = trees.wrap_keys(State(mesh.replicate(shared), particles), self._shapes)
         weights = {}
         if "weights" in whole:
             weights = safetensors.numpy.load(arrays["weights"][0, : -_CHECKSUM.itemsize].tobytes())
         return Checkpoint(step, state, index["notes"], weights)
 
+    def _stored_bytes(self, found: dict[str, str]) -> np.ndarray:
+        """Marks the bytes of today's row that are in a stored one. Refuses any other difference.
+
+        A row may lack the float32 master copies of narrow weights. They restart from zeros.
+        """
+        expected = packed.describe(self._row)
+        older = [text for path, text in expected.items() if not _MASTER_WEIGHTS.search(path)]
+        if len(older) == len(expected) or older != list(found.values()):
+            self._check_fit(found, expected)
+            return np.ones(trees.nbytes(self._row.particles) + _CHECKSUM.itemsize, bool)
+        is_master = packed.marked_bytes(self._row.particles, _MASTER_WEIGHTS.search)
+        return np.append(~is_master, np.ones(_CHECKSUM.itemsize, bool))
+
     def _read_format_1(self, path: Path, index: dict[str, Any]) -> State:
-        """One array of bytes, with all particles. Paths have changed since, so order decides."""
-        content = _read_arrays(path, bytes=_orbax().RestoreArgs(np.ndarray))["bytes"]
+        """Reads one array of bytes. The paths have changed since, so the order decides."""
+        content = _array(path, "bytes").read().result()
         leaves, offset = {}, 0
         for name, dtype, shape in index["arrays"]:
             leaves[name] = np.ndarray(shape, np.dtype(dtype), content, offset)
@@ -218,14 +235,16 @@ class Checkpoints:
         )
 
 
-def _read_arrays(path: Path, **wanted: object) -> dict[str, Any]:
-    """Not through the manager, at whose barrier the others would wait for a process that failed."""
-    ocp = _orbax()
-    from etils import epath  # orbax's own paths
+def _array(path: Path, name: str) -> Any:
+    """Opens one of the arrays that orbax wrote.
 
-    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-        arguments = ocp.args.PyTreeRestore(restore_args=wanted)
-        return handler.restore(epath.Path(path / "arrays"), args=arguments)
+    Orbax's own reader starts many reads at once, and prints a traceback for each that it abandons.
+    """
+    import tensorstore  # slow to import
+
+    is_zarr3 = json.loads((path / "arrays" / "_METADATA").read_text()).get("use_zarr3")
+    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/arrays/"}, "path": name}
+    return tensorstore.open({"driver": "zarr3" if is_zarr3 else "zarr", "kvstore": store}).result()
 
 
 def _with_checksum(index: dict[str, Any]) -> dict[str, Any]:
@@ -246,7 +265,7 @@ def _verify(rows: np.ndarray, step: int, indices: Iterable[int]) -> None:
 
 
 def _join(leaves: Iterable[np.ndarray], step: int, indices: list[int] | np.ndarray) -> np.ndarray:
-    """A row of bytes for each index on the leaves' first axis."""
+    """Makes a row of bytes for each index on the leaves' first axis."""
     parts = [np.ascontiguousarray(x).reshape(len(indices), -1).view(np.uint8) for x in leaves]
     rows = np.concatenate([*parts, np.zeros((len(indices), _CHECKSUM.itemsize), np.uint8)], 1)
     rows[:, -_CHECKSUM.itemsize :] = _checksums(rows[:, : -_CHECKSUM.itemsize], step, indices)
@@ -254,7 +273,7 @@ def _join(leaves: Iterable[np.ndarray], step: int, indices: list[int] | np.ndarr
 
 
 def _split(rows: np.ndarray, row: Tree) -> Tree:
-    """The inverse of `_join`, for the shapes of one `row`."""
+    """Undoes `_join`, for the shapes of one `row`."""
     likes, structure = jax.tree.flatten(row)
     *parts, _ = np.split(rows, np.cumsum([trees.nbytes(like) for like in likes], dtype=int), 1)
     leaves = (

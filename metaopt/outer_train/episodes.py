@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from metaopt._run.inner import evaluate, start, step_keys, train_step
+from metaopt._util.errors import MetaoptError, check_count
 from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, OptState, Scalar
-from metaopt.estimators.base import StepOutput, Unroll, with_end_loss
+from metaopt.base import LearnedOptimizer, Optimizer, OptState
+from metaopt.estimators.base import StepOutput, Unroll
 from metaopt.outer_train.imitation import Taught, Teacher
-from metaopt.outer_train.recipe import Recipe
-from metaopt.tasks import Task, TaskFamily
+from metaopt.outer_train.recipe import FINAL_BATCHES, Horizons, Recipe
+from metaopt.tasks import Task, TaskFamily, scale
 from metaopt.tasks.evaluation import mean_over_rows, row_batches
+from metaopt.tasks.metrics import Metric
 
-# On the common scale, relative to the episode's first loss. For a positive loss these are logs.
+# These are on the common scale, over the episode's first loss. For a positive loss they are logs.
 _WORST_SCORE = 3.0
 _DIVERGED_SCORE = 14.0
 _LATE_POWER = 24
@@ -26,14 +29,19 @@ _LATE_POWER = 24
 class Objective:
     """What meta-training minimises over an episode."""
 
-    weighting: str = "mean"
-    split: str = "train"
-    metric: str = "loss"
-    """A leading minus sign maximises the metric."""
-    final_batches: int = 1
+    weighting: str
+    """The steps are weighted by `mean`, `late` or `final`."""
+    split: str
+    """The data on which the metric is measured."""
+    metric: Metric
+    """The loss or a metric, with its direction."""
+    final_batches: int
+    """The `final` value is a mean over this many batches."""
+    loss_scale: scale.Scale | None = None
+    """If there is one, it takes the place of the task's `normalize`."""
 
     def weight(self, updates: jax.Array, horizon: jax.Array) -> jax.Array:
-        """The weight of the score after `updates` updates. It averages about 1 over an episode."""
+        """Weights the score after `updates` updates. An episode's weights average about 1."""
         if self.weighting == "final":
             return jnp.where(updates == horizon, jnp.float32(horizon), 0.0)
         if self.weighting == "late":
@@ -49,9 +57,9 @@ class Objective:
         key: jax.Array,
         batches: int = 1,
     ) -> jax.Array:
-        """The mean of the loss or the metric over that many batches of the split."""
+        """Averages the metric over that many batches. Rows that fit in them each count once."""
         params, model_state = optimizer.get_eval_params(state), optimizer.get_state(state)
-        name, key = self.metric.lstrip("-"), jax.random.fold_in(key, 3)
+        name, key = self.metric.name, jax.random.fold_in(key, 3)
 
         def on_sampled_rows(key: jax.Array) -> jax.Array:
             batch_key, loss_key = jax.random.split(key)
@@ -69,46 +77,21 @@ class Objective:
         return jax.lax.map(on_sampled_rows, jax.random.split(key, batches)).mean()
 
     def score(self, task: Task, value: jax.Array) -> jax.Array:
-        """A measured value on the common scale, where lower is better."""
-        if self.metric == "loss":
-            return jnp.float32(task.normalize(value))
-        return -value if self.metric.startswith("-") else value
-
-
-class Horizons(NamedTuple):
-    """The lengths of a family's episodes, which are log-uniform."""
-
-    shortest: int
-    longest: int
-    are_own: bool = False
-    """Whether they are the family's `num_steps`. A member may then state a shorter one."""
-    grown: Scalar | None = None
-    """How far, in logs, the longest has grown from `shortest` to `longest`. Default: all of it."""
-
-    @staticmethod
-    def of(recipe: Recipe, family: TaskFamily) -> "Horizons":
-        if recipe.own_horizons and family.num_steps:
-            return Horizons(family.num_steps, family.num_steps, are_own=True)
-        return Horizons(recipe.min_horizon, recipe.max_horizon)
-
-    def draw(self, task: Task, key: jax.Array) -> jax.Array:
-        if self.are_own and task.num_steps is not None:
-            return jnp.clip(task.num_steps, 1, self.longest)
-        shortest, longest = self.shortest, self.longest
-        if self.grown is not None:
-            longest = shortest * (longest / shortest) ** self.grown
-        return jnp.round(shortest * (longest / shortest) ** jax.random.uniform(key))
+        """Puts a measured value on the common scale, where lower is better."""
+        if self.metric.name == "loss":
+            value = scale.of_any_sign(self.loss_scale or task.normalize, value)
+        return self.metric.sign * jnp.float32(value)
 
 
 class Episode(NamedTuple):
     """One inner training run."""
 
     values: Tree
-    """They pick the member of the family."""
+    """These values pick the member of the family."""
     opt_state: OptState
-    """The model's weights, the optimizer's state, the step and the horizon."""
+    """It holds the model's weights, the optimizer's state, the step and the horizon."""
     first_score: jax.Array
-    """The first training loss on the common scale, against which later ones are measured."""
+    """The first training loss on the common scale. Later losses are measured against it."""
 
     @staticmethod
     def start(
@@ -121,6 +104,48 @@ class Episode(NamedTuple):
         return Episode(values, opt_state, jnp.zeros((), jnp.float32))
 
 
+def unroll(
+    task: TaskFamily,
+    architecture: LearnedOptimizer,
+    num_steps: int,
+    objective: str = "final",
+    split: str | None = None,
+    metric: str | None = None,
+) -> Unroll:
+    """Returns training runs of a task as an `Unroll`, for a meta-training loop of your own.
+
+    An episode of `num_steps` updates has `num_steps + 1` steps, since a step scores the weights
+    that it starts from. Its losses sum to about `num_steps` times the objective.
+
+    Args:
+        task: A task or a family. Of streamed data, the episodes use the first chunk.
+        architecture: The learned optimizer, whose meta-parameters are the unroll's theta.
+        num_steps: The number of updates in an episode.
+        objective: `final`, `mean` or `late`, as in a `Recipe`.
+        split: `train` or `valid`. Default: `valid`, if the task has it.
+        metric: The loss or a metric, as in a `Recipe`. Default: the task's own.
+
+    Examples:
+        >>> import jax
+        >>> from metaopt import estimators, learned, outer_train, tasks
+        >>> sgd, es = learned.get("learnable_sgd"), estimators.get("full_es")
+        >>> episodes, key = outer_train.unroll(tasks.get("quadratic"), sgd, 10), jax.random.key(0)
+        >>> theta = sgd.init(key)
+        >>> _, estimate = es.step(episodes, theta, es.init(episodes, theta, key), key)
+        >>> int(estimate.steps)
+        11
+    """
+    check_count("num_steps", num_steps)
+    asked = Recipe.of(None, {"objective": objective, "split": split, "metric": metric})
+    split = asked.split or ("valid" if "valid" in task.splits else "train")
+    if split not in task.splits:
+        raise MetaoptError(f"The task {task.name} has no {split} data.")
+    measured = Metric.resolve(asked.metric or task.metric, [task])
+    loss_scale = scale.in_place_of_the_log(task) if measured.name == "loss" else None
+    aim = Objective(asked.objective or "final", split, measured, FINAL_BATCHES, loss_scale)
+    return episodes(task, task.data, architecture.opt_fn, aim, Horizons(num_steps, num_steps))
+
+
 def episodes(
     family: TaskFamily,
     data: Tree,
@@ -129,12 +154,9 @@ def episodes(
     horizons: Horizons,
     teacher: Teacher | None = None,
 ) -> Unroll:
-    """Training runs on members of `family`, as an estimator sees them.
-
-    An episode of T updates has T + 1 steps, because a step scores the weights that it starts from.
-    """
+    """Returns training runs on members of `family`, as an estimator sees them."""
     is_scored_at_end = objective.weighting == "final" and objective.final_batches > 1
-    is_training_loss = (objective.split, objective.metric) == ("train", "loss")
+    is_loss = objective.metric == Metric()
 
     def optimizer_of(theta: Tree) -> Optimizer:
         return Taught(opt_fn(theta), teacher) if teacher else opt_fn(theta)
@@ -142,30 +164,40 @@ def episodes(
     def init(theta: Tree, key: jax.Array) -> Episode:
         return Episode.start(family, optimizer_of(theta), horizons, key)
 
-    def weighted(score: jax.Array, first_score: jax.Array, state: OptState) -> jax.Array:
+    def weighted(
+        task: Task, value: jax.Array, first_score: jax.Array, state: OptState
+    ) -> jax.Array:
         assert state.num_steps is not None
-        if objective.metric == "loss":
-            score = jnp.minimum(score - first_score, _WORST_SCORE)
+        score = objective.score(task, value)
+        if is_loss:
+            most = jnp.where(is_positive(task, first_score), _WORST_SCORE, np.inf)
+            score = jnp.minimum(score - first_score, most)
         loss = objective.weight(state.iteration, state.num_steps) * score
         return (1 - teacher.weight) * loss if teacher else loss
 
+    def is_positive(task: Task, score: jax.Array) -> jax.Array:
+        """Only a positive loss can grow by a factor."""
+        return score > objective.score(task, jnp.float32(0))
+
     def step(theta: Tree, episode: Episode, key: jax.Array) -> tuple[Episode, StepOutput]:
         task, optimizer = family.task(episode.values), optimizer_of(theta)
-        before = episode.opt_state
+        before, first_score = episode.opt_state, episode.first_score
         assert before.num_steps is not None
         after, loss = train_step(task, optimizer, before, data, step_keys(key))
-        train_score = jnp.float32(task.normalize(loss))
-        first_score = jnp.where(before.iteration == 0, train_score, episode.first_score)
+        is_sound = jnp.isfinite(loss)
+        if is_loss:
+            score = objective.score(task, loss)
+            first_score = jnp.where(before.iteration == 0, score, first_score)
+            is_sound &= ~is_positive(task, first_score) | (score - first_score < _DIVERGED_SCORE)
         if is_scored_at_end:
             meta_loss = jnp.zeros((), jnp.float32)
-        elif is_training_loss and not optimizer.averages_params:
-            meta_loss = weighted(train_score, first_score, before)
+        elif is_loss and objective.split == "train" and not optimizer.averages_params:
+            meta_loss = weighted(task, loss, first_score, before)
         else:
             value = objective.measure(task, optimizer, before, data, key)
-            meta_loss = weighted(objective.score(task, value), first_score, before)
+            meta_loss = weighted(task, value, first_score, before)
         if teacher:
             meta_loss += teacher.weight * Taught.mismatch(after)
-        is_sound = jnp.isfinite(loss) & (train_score - first_score < _DIVERGED_SCORE)
         done = before.iteration >= before.num_steps
         outputs: StepOutput = jnp.where(is_sound, meta_loss, jnp.nan), done, {}
         return Episode(episode.values, after, first_score), outputs
@@ -174,6 +206,6 @@ def episodes(
         task, state = family.task(episode.values), episode.opt_state
         batches = objective.final_batches
         value = objective.measure(task, optimizer_of(theta), state, data, key, batches)
-        return weighted(objective.score(task, value), episode.first_score, state)
+        return weighted(task, value, episode.first_score, state)
 
-    return with_end_loss(Unroll(init, step), end_loss) if is_scored_at_end else Unroll(init, step)
+    return Unroll(init, step).with_end_loss(end_loss) if is_scored_at_end else Unroll(init, step)

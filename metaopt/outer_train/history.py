@@ -1,18 +1,29 @@
-"""What a run has shown: its gain over the starting weights, and its verdict. `history.json`."""
+"""The schema of `history.json`: a run's gain over its starting weights, and its verdict."""
 
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
-import numpy as np
 import pydantic
-import scipy.special
 
 from metaopt._util import files
 from metaopt._util.errors import MetaoptError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "history.json"
 _MOST_BYTES = 256 << 20
-_DIVERGENCE_PENALTY = 3.0
+
+Outcome = Literal["better", "worse", "no different"]
+Rows = Literal["test rows", "rows set aside", "fresh samples", "validation rows", "training rows"]
+UNSEEN_ROWS = {"test rows", "rows set aside"}
+"""These rows neither trained a model nor chose theta."""
+
+
+class Compute(NamedTuple):
+    """What a run has used, over its whole life."""
+
+    seconds: float = 0.0
+    """The time spent in outer steps, evaluations and saving."""
+    inner_steps: int = 0
+    """The steps inside episodes, over all inner runs."""
 
 
 class _Record(pydantic.BaseModel):
@@ -26,20 +37,11 @@ class Gain(_Record):
     """
 
     mean: float
+    """The mean over tasks and seeds."""
     low: float
+    """The lower end of a 95% interval."""
     high: float
-    """With `low`, a 95% interval over seeds."""
-
-    @classmethod
-    def of(cls, start: np.ndarray, scores: np.ndarray) -> Self:
-        """From scores by family and seed. A run that diverged loses to its partner by a penalty."""
-        was_sound, is_sound = np.isfinite(start), np.isfinite(scores)
-        gains = _DIVERGENCE_PENALTY * (1.0 * is_sound - was_sound)
-        np.subtract(start, scores, out=gains, where=was_sound & is_sound)
-        by_seed = gains.mean(0)
-        mean, seeds = by_seed.mean(), len(by_seed)
-        margin = scipy.special.stdtrit(seeds - 1, 0.975) * by_seed.std(ddof=1) / np.sqrt(seeds)
-        return cls(mean=mean, low=mean - margin, high=mean + margin)
+    """The upper end of that interval."""
 
     def __str__(self) -> str:
         return f"{self.mean:+.3f} +/- {self.high - self.mean:.3f}"
@@ -49,26 +51,32 @@ class TaskResult(_Record):
     """One family's part of a comparison."""
 
     gain: Gain
+    """The gain on this family alone."""
     start: float | None
+    """The start's median final loss or metric. It is None if most runs diverged."""
     trained: float | None
-    """The median final loss or metric, as `start` is. None if most runs diverged."""
+    """The same for the trained weights."""
 
 
 class Evaluation(_Record):
-    """A point of the curve. All use the same seeds."""
+    """A point of the curve. All points use the same seeds, and the rows of the objective."""
 
     step: int
+    """The outer step."""
     seconds: float
-    """Of meta-training so far."""
+    """The time that meta-training had taken."""
     own_seconds: float
-    """What this evaluation took."""
+    """The time that this evaluation took."""
     gain: Gain
+    """The gain over the start. Its interval counts the seeds' error alone."""
     tasks: dict[str, TaskResult]
+    """Each family's result."""
     signal_to_noise: float | None
+    """The meta-gradient's signal-to-noise ratio. A single pair gives none."""
 
 
 class Verdict(_Record):
-    """How the best weights that a run found compare with its start, on seeds that chose neither.
+    """How a run's best weights compare with its start, on seeds and rows that chose neither.
 
     Examples:
         >>> import metaopt
@@ -79,26 +87,38 @@ class Verdict(_Record):
         True
     """
 
-    outcome: Literal["better", "worse", "no different"]
-    """Whether the gain's interval lies above 0, below it, or around it."""
+    outcome: Outcome
+    """It is `no different` unless the interval excludes 0 and the gain or loss exceeds 1%."""
     gain: Gain
-    """Its `mean`, and a 95% interval from `low` to `high`. For a loss, 0.1 is about 10% less."""
+    """It has a `mean`, and a 95% interval from `low` to `high` that counts the sampling error of
+    seeds and of held-out rows. For a loss, 0.1 is about 10% less."""
     test_gain: Gain | None
-    """The same on the test split, if the tasks have one. It chooses nothing."""
+    """The gain on test rows, or on rows set aside. It is None unless every task has some."""
+    rows: list[Rows]
+    """The kinds of rows on which `gain` was measured."""
     tasks: dict[str, TaskResult]
     """Each family's `gain`, and its median final value for the `start` and the `trained`."""
     score: str
-    """What was compared, such as `valid loss`."""
+    """What meta-training optimised, such as `valid loss`."""
     seeds: int
-    """Episodes of each family."""
+    """The number of episodes of each family."""
     step: int
     """The outer step of the weights that were compared."""
     kept_step: int
-    """The same, or 0 if they gained nothing and the start is kept."""
+    """The same step, or 0 if those weights gained nothing and the start is kept."""
     last_step: int
     """The run's length."""
     advice: str
     """What to try next."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, stored: Any) -> Any:
+        """Such a verdict measured its gain on the rows of the objective."""
+        if not isinstance(stored, dict):
+            return stored
+        is_valid = str(stored.get("score")).startswith("valid")
+        return {"rows": ["validation rows" if is_valid else "training rows"]} | stored
 
     @property
     def headline(self) -> str:
@@ -107,10 +127,15 @@ class Verdict(_Record):
     @property
     def summary(self) -> str:
         kept = "those weights" if self.kept_step else "the starting weights"
-        on_test = f", and {self.test_gain} on the test rows" if self.test_gain else ""
+        also = (
+            f", and {self.test_gain} on test rows"
+            if self.test_gain not in (None, self.gain)
+            else ""
+        )
         return (
             f"The best outer step, {self.step} of {self.last_step}, gains {self.gain} in final "
-            f"{self.score}{on_test} (95%, {self.seeds} fresh seeds). The run keeps {kept}."
+            f"{self.score.partition(' ')[2]} on {' and '.join(self.rows)}{also} (95%, {self.seeds} "
+            f"fresh seeds). The run keeps {kept}."
         )
 
     def __str__(self) -> str:
@@ -121,10 +146,14 @@ class Verdict(_Record):
 
 
 class History(_Record):
+    """What a run has shown so far."""
+
     format_version: int = FORMAT_VERSION
+    """The version of this schema."""
     evaluations: list[Evaluation] = []
+    """The points of the curve, in order."""
     verdict: Verdict | None = None
-    """None until the run has ended."""
+    """It is None until the run has ended."""
 
     @classmethod
     def read(cls, path: files.PathLike) -> Self:

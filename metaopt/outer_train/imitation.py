@@ -25,16 +25,23 @@ _TINY = 1e-20
 
 
 class Teacher(NamedTuple):
+    """An optimizer to imitate, at one point of a run."""
+
     optimizer: Optimizer
+    """The optimizer whose steps are the targets."""
     weight: jax.Array
-    """From 1, where the teacher alone trains the model, to 0."""
+    """This is w. It falls from 1, where the teacher alone trains the model, to 0."""
 
 
 class TaughtState(NamedTuple):
+    """The state of a student and a teacher that train one model."""
+
     student: optax.OptState
+    """The learned optimizer's state."""
     teacher: optax.OptState
+    """The teacher's state."""
     step_mismatch: jax.Array
-    """Of the last step."""
+    """The mismatch of their last steps."""
 
 
 class Taught(Optimizer):
@@ -49,11 +56,14 @@ class Taught(Optimizer):
         return optax.tree.get(state.rule_state, "step_mismatch")
 
     def eval_params(self, rule_state: Any, params: Tree) -> Tree:
-        return self._student._with_layout(self.layout).eval_params(rule_state.student, params)
+        return self._student.with_defaults(layout=self.layout).eval_params(
+            rule_state.student, params
+        )
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        student, weight = self._student.as_optax(num_steps), self._teacher.weight
-        teacher = self._teacher.optimizer.as_optax(num_steps)
+        student = self._student.as_optax(num_steps, self.layout, self.facts)
+        teacher = self._teacher.optimizer.as_optax(num_steps, self.layout, self.facts)
+        weight = self._teacher.weight
 
         def init(params: Tree) -> TaughtState:
             return TaughtState(student.init(params), teacher.init(params), jnp.float32(0))

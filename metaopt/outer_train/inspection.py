@@ -12,7 +12,7 @@ import numpy as np
 from metaopt import benchmark
 from metaopt._config import specs
 from metaopt._run.inner import start, step_keys, train_step
-from metaopt._util import files, page, trees
+from metaopt._util import files, ownership, page, trees
 from metaopt._util.errors import MetaoptError, check_count
 from metaopt._util.page import Section
 from metaopt._util.trees import Tree
@@ -33,6 +33,7 @@ class Trace(NamedTuple):
     """One training run. Each array has an entry for each step."""
 
     losses: np.ndarray
+    """The training losses."""
     step_sizes: dict[str, np.ndarray]
     """The RMS of each tensor's change, by its path."""
 
@@ -55,12 +56,12 @@ class Inspection:
     learned: Trace
     """The `losses` and each tensor's `step_sizes` (the RMS of its change), step by step."""
     baseline: Trace
-    """The same, from the same first weights and batches."""
+    """The baseline's run, from the same first weights and batches."""
     baseline_name: str
-    """With its tuned values."""
+    """The baseline's name, with its tuned values."""
 
     def table(self) -> list[list[str]]:
-        """Each tensor's mean step size in each third of the run."""
+        """Lists each tensor's mean step size in each third of the run."""
         rows = [["tensor", *(f"{part} third" for part in _PARTS)]]
         for path, own in self.learned.step_sizes.items():
             other = self.baseline.step_sizes[path]
@@ -103,7 +104,7 @@ def inspect(
         >>> from metaopt import outer_train
         >>> print(outer_train.inspect("pretrained", "wine_mlp"))  # doctest: +SKIP
     """
-    architecture, theta, provenance = resolve.stored_weights(specs.parse(str(weights)))
+    stored = resolve.stored_weights(specs.parse(str(weights)))
     family, *others = families_of([task])
     if others:
         raise MetaoptError(f"{task} is {len(others) + 1} tasks. Name one, such as {family.name}.")
@@ -111,18 +112,23 @@ def inspect(
     check_count("steps (--steps)", steps, _MOST_STEPS)
     if steps < len(_PARTS):
         raise MetaoptError(f"steps (--steps) must be {len(_PARTS)} or more; got {steps}.")
-    folder = files.expand(out)
-    other = _tuned(baseline, family, steps, folder)
-    found = Inspection(
-        {"architecture": f"{architecture.name}, {trees.size(theta):,} meta-parameters"}
-        | _in_words(provenance),
-        describe(family),
-        _trace(architecture.opt_fn(theta), family, steps),
-        _trace(other, family, steps),
-        other.name,
-    )
-    _write(folder / FILE_NAME, str(weights), found)
+    with ownership.claim(out, "inspect", [FILE_NAME], _recognise) as folder:
+        other, size = _tuned(baseline, family, steps, folder.path), trees.size(stored.theta)
+        found = Inspection(
+            {"architecture": f"{stored.architecture.name}, {size:,} meta-parameters"}
+            | _in_words(stored.provenance),
+            describe(family),
+            _trace(stored.optimizer(), family, steps),
+            _trace(other, family, steps),
+            other.name,
+        )
+        folder.write(FILE_NAME, _render(str(weights), found))
     return found
+
+
+def _recognise(folder: Path) -> list[str]:
+    file = folder / FILE_NAME
+    return [FILE_NAME] if file.is_file() and b"<title>Inspection: " in file.read_bytes() else []
 
 
 def _tuned(source: str | Optimizer, family: TaskFamily, steps: int, folder: Path) -> Optimizer:
@@ -135,6 +141,7 @@ def _tuned(source: str | Optimizer, family: TaskFamily, steps: int, folder: Path
         references=source,
         tasks=[family],
         steps=steps,
+        search="grid",
         max_budget=1,
         progress=False,
     )
@@ -171,7 +178,7 @@ def _in_words(provenance: dict[str, Any]) -> dict[str, str]:
     return words
 
 
-def _write(path: Path, title: str, found: Inspection) -> None:
+def _render(title: str, found: Inspection) -> str:
     paths = list(found.learned.step_sizes)
     shown = paths[:: -(-len(paths) // _MOST_PANELS)]
     figure = page.panels(len(shown) + 1, 3, 2.2)
@@ -191,4 +198,4 @@ def _write(path: Path, title: str, found: Inspection) -> None:
         Section("Step sizes", (found.task, found.caption), figure, found.table()),
         Section("Provenance", table=provenance),
     ]
-    page.write(path, f"Inspection: {title}", sections)
+    return page.render(f"Inspection: {title}", sections)

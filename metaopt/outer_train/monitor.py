@@ -5,7 +5,7 @@ import functools
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, SupportsFloat
+from typing import SupportsFloat
 
 import jax
 
@@ -13,11 +13,12 @@ from metaopt._run.pipeline import Pipeline
 from metaopt._util.errors import MetaoptError
 from metaopt._util.events import EventLog
 from metaopt._util.progress import Report
-from metaopt.outer_train.advice import against_noise
-from metaopt.outer_train.history import Evaluation, Gain
+from metaopt.outer_train.folder import Run
+from metaopt.outer_train.history import Compute, Gain
 from metaopt.outer_train.noise import SignalToNoise
 from metaopt.outer_train.problem import Problem
 from metaopt.outer_train.step import Metrics
+from metaopt.outer_train.verdict import Selection
 
 _DISPATCHES_IN_FLIGHT = 2
 _DIVERGENCES_PER_PARTICLE = 20
@@ -27,40 +28,32 @@ class KeepsDiverging(MetaoptError):
     """The run cannot recover."""
 
 
-class Compute(NamedTuple):
-    """What a run has used, over its whole life."""
-
-    seconds: float = 0.0
-    inner_steps: int = 0
-
-
 class Monitor:
-    def __init__(
-        self, problem: Problem, log: EventLog | None, report: Report, compute: Compute
-    ) -> None:
-        self._problem = problem
+    """It also counts the compute that `run` uses."""
+
+    def __init__(self, problem: Problem, log: EventLog | None, report: Report, run: Run) -> None:
         self._names = [family.name for family in problem.families]
         self._most_divergences = _DIVERGENCES_PER_PARTICLE * problem.recipe.pairs * len(self._names)
-        self._log, self._report, self.compute = log, report, compute
+        self._log, self._report, self._run = log, report, run
         self._pipeline = Pipeline(_DISPATCHES_IN_FLIGHT)
         self._last_time = time.monotonic()
         self._smooth_loss: float | None = None
         self._signal, self._has_warned = SignalToNoise(), False
         self._dispatch_seconds = 0.0
-        self.gain: Gain | None = None
-        """The latest over the starting weights."""
 
     @property
-    def signal_to_noise(self) -> float | None:
-        return self._signal.ratio
+    def _gain(self) -> Gain | None:
+        """The latest gain over the starting weights."""
+        points = self._run.selection.history.evaluations if self._run.selection else []
+        return points[-1].gain if points else None
 
     @property
     def seconds_in_flight(self) -> float:
-        """About how long the devices would take to finish, after one more dispatch."""
+        """This is about how long the devices would take to finish, after one more dispatch."""
         return (_DISPATCHES_IN_FLIGHT + 1) * self._dispatch_seconds
 
     def add(self, done: int, steps: list[Metrics]) -> None:
-        """The outer steps after step `done`, which the devices may not have finished."""
+        """Queues the outer steps after step `done`, which the devices may not have finished."""
         self._pipeline.add(functools.partial(self._record, done, steps))
         if self._smooth_loss is None:  # the first is shown as soon as it is there
             self.drain()
@@ -73,13 +66,14 @@ class Monitor:
             self._log.scalars(step, values)
 
     def show(self, step: int) -> None:
-        if self._problem.recipe.evaluate_every:
-            self._report(step, f"gain {self.gain or 'not measured yet'}")
+        if self._run.selection:
+            self._report(step, f"gain {self._gain or 'not measured yet'}")
         else:  # it also falls as episodes get under way, so it is the poorer guide
             self._report(step, f"meta-loss {self._smooth_loss:.3f}")
 
-    def log_evaluation(self, point: Evaluation) -> None:
-        self.gain = point.gain
+    def evaluate(self, selection: Selection) -> None:
+        """Compares the latest theta with the start, and logs the gain."""
+        point = selection.evaluate(self._run.latest, self._run.compute, self._signal.ratio)
         values = {f"gain/{name}": value for name, value in point.gain.model_dump().items()}
         by_task = {f"gain_by_task/{name}": task.gain.mean for name, task in point.tasks.items()}
         self.log(point.step, values | by_task)
@@ -91,19 +85,22 @@ class Monitor:
         yield
         seconds = time.monotonic() - began
         self._last_time += seconds
-        self.compute = self.compute._replace(seconds=self.compute.seconds + seconds)
+        self._count(seconds)
 
-    def warn_of_noise(self) -> None:
-        """Once. After a clear gain, noise only means that theta has converged."""
-        has_gained = self.gain is not None and self.gain.low > 0
+    def _warn_of_noise(self) -> None:
+        """Warns once. After a clear gain, noise only means that theta has converged."""
+        has_gained = self._gain is not None and self._gain.low > 0
         if self._signal.is_only_noise and self._log and not (has_gained or self._has_warned):
             self._has_warned = True
             warnings.warn(
-                "The meta-gradient is mostly noise, so theta learns slowly or not at all: its "
-                f"signal-to-noise ratio is {self._signal.ratio:.2f}. "
-                + against_noise(self._problem),
+                "So far the meta-gradient is mostly noise, so theta learns slowly or not at all. "
+                f"Its signal-to-noise ratio is {self._signal.ratio:.2f}.",
                 stacklevel=1,
             )
+
+    def _count(self, seconds: float, inner_steps: int = 0) -> None:
+        used = self._run.compute
+        self._run.compute = Compute(used.seconds + seconds, used.inner_steps + inner_steps)
 
     def _record(self, done: int, steps: list[Metrics]) -> None:
         steps = jax.device_get(steps)
@@ -111,9 +108,7 @@ class Monitor:
         seconds, self._last_time = max(now - self._last_time, 1e-9), now
         self._dispatch_seconds = seconds
         inner_steps = sum(int(metrics.inner_steps) for metrics in steps)
-        self.compute = Compute(
-            self.compute.seconds + seconds, self.compute.inner_steps + inner_steps
-        )
+        self._count(seconds, inner_steps)
         for step, metrics in enumerate(steps, done + 1):
             loss = float(metrics.family_losses.mean())
             smooth = loss if self._smooth_loss is None else self._smooth_loss
@@ -134,6 +129,7 @@ class Monitor:
                 values["train/signal_to_noise"] = ratio
             self.log(step, values)
         self.show(step)
+        self._warn_of_noise()
         in_a_row = max(int(metrics.divergences_in_a_row) for metrics in steps)
         if in_a_row >= self._most_divergences:
             raise KeepsDiverging(

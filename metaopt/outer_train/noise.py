@@ -18,13 +18,13 @@ _STEPS_TO_TRUST = 20
 
 
 def cancelling_weights(indices: jax.Array, count: int) -> jax.Array:
-    """For particles 0 to `count` - 1: they sum to 0, and their squares to `count`, if above 1."""
+    """Weights particles 0 to `count` - 1. The weights sum to 0, and their squares to `count`."""
     mean = count % 2 / count
     return jnp.float32(1 - 2 * (indices % 2) - mean) / (np.sqrt(1 - mean**2) or 1.0)
 
 
 def sketch(vector: jax.Array) -> jax.Array:
-    """A linear map that keeps lengths on average, to few enough numbers to send at every step."""
+    """Maps a vector linearly to few enough numbers to send, and keeps its length on average."""
     if len(vector) <= _SKETCH_SIZE:
         return vector
     signed = vector * jax.random.rademacher(jax.random.key(0), vector.shape, vector.dtype)
@@ -32,7 +32,7 @@ def sketch(vector: jax.Array) -> jax.Array:
 
 
 class SignalToNoise:
-    """Of the meta-gradient's moving average, over the last hundred or so outer steps."""
+    """It follows the ratio of the meta-gradient's moving average over about 100 outer steps."""
 
     def __init__(self) -> None:
         self._averages, self._powers, self._steps = np.zeros((2, 1)), np.zeros(2), 0
@@ -47,12 +47,12 @@ class SignalToNoise:
 
     @property
     def ratio(self) -> float | None:
-        """None without a measure of the noise, as with a single pair."""
+        """It is None without a measure of the noise, as with a single pair."""
         total, noise = self._powers
         return max(float(total / noise) - 1, 0.0) if noise else None
 
     @property
     def is_only_noise(self) -> bool:
-        """Not after a clear signal, when noise only means that theta has converged."""
+        """It is false after a clear signal, when noise only means that theta has converged."""
         can_judge = self._steps >= _STEPS_TO_JUDGE and not self._had_signal
         return can_judge and self.ratio is not None and self.ratio < _ONLY_NOISE

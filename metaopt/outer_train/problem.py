@@ -1,12 +1,12 @@
-"""A recipe turned into objects, and checked, before anything is compiled."""
+"""Turns a recipe into objects, and checks them, before anything slow is compiled."""
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from metaopt import baselines
@@ -18,138 +18,197 @@ from metaopt.base import LearnedOptimizer, Optimizer
 from metaopt.baselines.schedules import PiecewiseLinear
 from metaopt.estimators import Estimator
 from metaopt.estimators.resolve import estimator_of
-from metaopt.learned import resolve, versions, weights
-from metaopt.outer_train import defaults, pins
-from metaopt.outer_train.episodes import Horizons, Objective
-from metaopt.outer_train.recipe import Recipe
-from metaopt.tasks import TaskFamily
-from metaopt.tasks.checks import check_objective
-from metaopt.tasks.resolve import families_of
+from metaopt.learned import resolve, weights
+from metaopt.outer_train import recipe as recipes
+from metaopt.outer_train.episodes import Objective
+from metaopt.outer_train.history import Rows
+from metaopt.outer_train.recipe import Horizons, Recipe, ResolvedRecipe
+from metaopt.tasks import TaskFamily, held_out, registry, scale
+from metaopt.tasks.metrics import Metric
+from metaopt.tasks.resolve import families_of, from_spec
 
-DEFAULT_ARCHITECTURE = "eigen"
-_MEMBERS_ASKED = 64
+
+class Part(NamedTuple):
+    """One task family's part of a problem."""
+
+    family: TaskFamily
+    """The tasks, with any rows that were set aside."""
+    estimator: Estimator
+    """The estimator, whose window is this family's longest episode if it runs episodes whole."""
+    objective: Objective
+    """What meta-training minimises on this family."""
+    verdict_rows: Rows
+    """The kind of rows on which the verdict judges this family."""
+    is_users_code: bool
+    """Whether the family came as an object or from a Python file."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    recipe: Recipe
+    """The objects that a recipe names."""
+
+    recipe: ResolvedRecipe
+    """The recipe, with every default chosen."""
     architecture: LearnedOptimizer
+    """The learned optimizer that is meta-trained."""
     theta_shapes: Tree
+    """The shape and dtype of each leaf of theta."""
     first_theta: Tree
-    """None, to draw it from the seed."""
-    families: list[TaskFamily]
-    estimators: list[Estimator]
-    """For each family, since a whole episode's length may be the family's own."""
-    objective: Objective
+    """The stored weights to start from, or None if the seed draws them."""
+    parts: list[Part]
+    """There is one part for each task family."""
     outer_optimizer: Optimizer
+    """The optimizer that moves theta."""
     teacher: Optimizer | None
-    has_users_tasks: bool
-    """Whether any task came as an object or from a Python file."""
+    """The optimizer to imitate, if there is one."""
+
+    @property
+    def families(self) -> list[TaskFamily]:
+        return [part.family for part in self.parts]
+
+    @property
+    def metrics(self) -> str:
+        """The objective's metrics and their directions, in words."""
+        return " and ".join(sorted({part.objective.metric.heading for part in self.parts}))
 
     def start(self) -> Tree:
-        """The starting weights."""
+        """Returns the starting weights."""
         if self.first_theta is not None:
             return self.first_theta
         return jax.device_get(jax.jit(self.architecture.init)(jax.random.key(self.recipe.seed)))
 
     def split(self, theta: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The trainable leaves and the frozen ones, by path."""
+        """Returns the trainable leaves and the frozen ones, by path."""
         leaves = trees.by_path(theta)
         frozen = {k: v for k, v in leaves.items() if any(text in k for text in self.recipe.frozen)}
         return {k: v for k, v in leaves.items() if k not in frozen}, frozen
 
     def join(self, trainable: dict[str, Any], frozen: dict[str, Any]) -> Tree:
+        """Undoes `split`."""
         return trees.from_paths(self.theta_shapes, trainable | frozen)
 
 
-def always_tells_epochs(problem: Problem) -> bool:
-    """Whether theta never meets a run of unknown epochs, as it may in its user's own loop."""
+def build(
+    source: Recipe | files.PathLike | None,
+    overrides: dict[str, Any],
+    stored: tuple[Path, Recipe] | None = None,
+) -> Problem:
+    """Resolves a recipe, in one pass.
 
-    def tells(family: TaskFamily) -> bool:
-        def epochs(key: jax.Array) -> Any:
-            return family.task(family.sample(key)).facts(1).epochs
+    Args:
+        source: The recipe, or its file.
+        overrides: Keys of the recipe. `optimizer`, `estimator`, `teacher` and `tasks` may be
+            objects, and the recipe then records their names.
+        stored: The folder and the recipe of the run that this one continues.
+    """
+    objects, recorded = split_objects(overrides)
+    asked = recipes.starting_point(Recipe.of(source, recorded), stored and stored[1])
+    if stored:
+        recipes.check_same_run(stored[1], asked, stored[0])
 
-        members = jax.random.split(jax.random.key(0), _MEMBERS_ASKED)
-        return bool(jnp.isfinite(jax.jit(jax.vmap(epochs))(members)).all())
+    architecture, first_theta = objects.get("optimizer", asked.optimizer), None
+    architecture = None if architecture is None else resolve.architecture(architecture)
+    if asked.init_from:
+        start = resolve.stored_weights(specs.parse(asked.init_from), architecture)
+        architecture, first_theta = start.architecture, start.theta
+    assert architecture is not None
+    weights.describe(architecture)  # one that cannot be saved fails now, and not at a checkpoint
+    tasks = list(_families(objects.get("tasks", asked.tasks), asked))
+    estimator = (
+        objects.get("estimator") if isinstance(objects.get("estimator"), Estimator) else None
+    )
+    recipe = recipes.with_defaults(asked, architecture, [t.family for t in tasks], estimator)
 
-    return weights.reads_epochs(problem.architecture) and all(map(tells, problem.families))
-
-
-def build(source: Any, overrides: dict[str, Any], folder: Path | None = None) -> Problem:
-    """`optimizer`, `estimator`, `teacher` and `tasks` may be objects; the recipe then records their
-    names. What is left unset comes from the run in `folder`, or else from `defaults`."""
-    given, recorded = split_objects(overrides)
-    recipe = defaults.continued(source, recorded, folder)
-
-    optimizer = given.get("optimizer", recipe.optimizer)
-    architecture = None if optimizer is None else resolve.architecture(optimizer)
-    recipe = _with_versions(recipe, architecture)
-    architecture, first_theta = _start(architecture, recipe.init_from)
-    weights.stored_options(architecture)  # fails now, and not at the first checkpoint
-    recipe = defaults.for_architecture(recipe, architecture)
-    estimator_source = given.get("estimator", recipe.estimator)
-    estimator = estimator_of(estimator_source, window=recipe.window, sigma=recipe.sigma)
-    sources = given.get("tasks", recipe.tasks)
-    families = families_of(sources)
-    recipe = defaults.for_tasks(recipe, families, estimator)
-    teacher = given["teacher"] if isinstance(given.get("teacher"), Optimizer) else recipe.teacher
+    teacher = (
+        objects["teacher"] if isinstance(objects.get("teacher"), Optimizer) else recipe.teacher
+    )
     problem = Problem(
         recipe,
         architecture,
         jax.eval_shape(lambda: architecture.init(jax.random.key(0))),
         first_theta,
-        families,
-        estimators=[_estimator(estimator_source, recipe, family) for family in families],
-        objective=Objective(recipe.objective, recipe.split, recipe.metric, recipe.final_batches),
+        parts=[_part(recipe, task, estimator or recipe.estimator) for task in tasks],
         outer_optimizer=_outer_optimizer(recipe),
         teacher=None if teacher is None else resolve.optimizer(teacher).build(),
-        has_users_tasks=any(map(_is_users_code, sources)),
     )
     _check_frozen(problem)
-    for family in problem.families:
-        check_objective(family, recipe.split, recipe.metric)
     return problem
 
 
 def split_objects(overrides: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The values that may be objects, and all values as a recipe records them."""
+    """Returns the values that may be objects, and all values as a recipe records them."""
     single = {"optimizer", "estimator", "init_from", "teacher"}
     return settings.split_objects(overrides, single, listed={"tasks"})
 
 
-def _estimator(source: str | Estimator, recipe: Recipe, family: TaskFamily) -> Estimator:
-    horizons = Horizons.of(recipe, family)
+class _Loaded(NamedTuple):
+    """A family, before the recipe's defaults are chosen."""
+
+    family: TaskFamily
+    """The tasks, with any rows that were set aside."""
+    distinct_splits: tuple[str, ...]
+    """The splits that do not merely repeat another."""
+    is_users_code: bool
+    """Whether the family came as an object or from a Python file."""
+
+
+def _families(sources: list[Any], recipe: Recipe) -> Iterable[_Loaded]:
+    """Loads the tasks, and sets rows aside unless the recipe asks for the training objective."""
+    loaded = [
+        (source, family)
+        for source in sources
+        for family in (
+            from_spec(os.fspath(source)) if isinstance(source, str | os.PathLike) else [source]
+        )
+    ]
+    families_of(family for _, family in loaded)  # checks their names and shapes
+    for source, family in loaded:
+        is_users = isinstance(source, TaskFamily) or bool(
+            specs.python_file(specs.parse(os.fspath(source)).target)
+        )
+        if is_users:
+            splits = held_out.distinct_splits(family)
+        else:  # a built-in task without data generates every split alike
+            splits = family.splits if jax.tree.leaves(family.data) else ("train",)
+        if recipe.hold_out and recipe.split != "train":
+            family = held_out.set_aside(family, splits)
+        is_whole = isinstance(family, held_out.WithRowsSetAside)
+        yield _Loaded(family, family.splits if is_whole else splits, is_users)
+
+
+def _part(recipe: ResolvedRecipe, task: _Loaded, estimator: str | Estimator) -> Part:
+    family, horizons = task.family, Horizons.of(recipe, task.family)
     stagger = horizons.shortest if recipe.horizon_growth_steps else horizons.longest
-    estimator = estimator_of(source, window=recipe.window, sigma=recipe.sigma, stagger=stagger)
-    return estimator.for_episodes_up_to(horizons.longest + 1)
+    estimator = estimator_of(estimator, window=recipe.window, sigma=recipe.sigma, stagger=stagger)
+    metric, own_scale = Metric.resolve(recipe.metric or family.metric, [family]), None
+    if metric.name == "loss":
+        # A task may run a probe to find its scale, and that must not happen inside a trace.
+        jax.eval_shape(family.representative().normalize, np.float32(1))
+        is_built_in = family.name.partition(":")[0] in registry.names()
+        if recipe.calibrate_loss and task.is_users_code and not is_built_in:
+            own_scale = scale.in_place_of_the_log(family)
+    split = recipe.split if recipe.split in family.splits else "train"
+    return Part(
+        family,
+        estimator.for_episodes_up_to(horizons.longest + 1),
+        Objective(recipe.objective, split, metric, recipe.final_batches, own_scale),
+        _verdict_rows(task, split),
+        task.is_users_code,
+    )
 
 
-def _is_users_code(source: files.PathLike | TaskFamily) -> bool:
-    if isinstance(source, TaskFamily):
-        return True
-    return specs.python_file(specs.parse(os.fspath(source)).target) is not None
+def _verdict_rows(task: _Loaded, split: str) -> Rows:
+    family, splits = task.family, task.distinct_splits
+    if split == "valid" and "test" in splits:
+        was_set_aside = isinstance(family, held_out.WithRowsSetAside) and "test" in family.rows
+        return "rows set aside" if was_set_aside else "test rows"
+    if not held_out.share_in_a_batch(family, split):
+        return "fresh samples"
+    return "validation rows" if split == "valid" and "valid" in splits else "training rows"
 
 
-def _with_versions(recipe: Recipe, architecture: LearnedOptimizer | None) -> Recipe:
-    def starting_from(version: int) -> Recipe:
-        pinned = pins.pinned(recipe, "init_from", version)
-        if pinned.init_from != recipe.init_from:
-            _check_parts(recipe.frozen, _start(architecture, pinned.init_from)[1])
-        return pinned
-
-    return pins.pinned(versions.newest_that_fits(starting_from), "teacher", versions.NEWEST)
-
-
-def _start(
-    architecture: LearnedOptimizer | None, init_from: str | None
-) -> tuple[LearnedOptimizer, Tree]:
-    if init_from is None:
-        return architecture or resolve.architecture(DEFAULT_ARCHITECTURE), None
-    stored = resolve.stored_weights(specs.parse(init_from), architecture)
-    return stored.architecture, stored.theta
-
-
-def outer_schedule(recipe: Recipe) -> PiecewiseLinear:
+def outer_schedule(recipe: ResolvedRecipe) -> PiecewiseLinear:
+    """Returns the outer learning rate as a function of the outer step."""
     rate = recipe.outer_rate
     if not recipe.decay_steps:
         return PiecewiseLinear((0,), (rate,))
@@ -157,7 +216,7 @@ def outer_schedule(recipe: Recipe) -> PiecewiseLinear:
     return PiecewiseLinear(*(tuple(row.tolist()) for row in knots))
 
 
-def _outer_optimizer(recipe: Recipe) -> Optimizer:
+def _outer_optimizer(recipe: ResolvedRecipe) -> Optimizer:
     name, options = specs.parse(recipe.outer_optimizer)
     rate = outer_schedule(recipe) if recipe.decay_steps else recipe.outer_rate
     optimizer = baselines.get(name, **{"learning_rate": rate} | options)
@@ -169,15 +228,11 @@ def _outer_optimizer(recipe: Recipe) -> Optimizer:
     return optimizer
 
 
-def _check_parts(frozen: tuple[str, ...], theta: Tree) -> None:
-    paths = list(trees.by_path(theta))
-    for text in frozen:
+def _check_frozen(problem: Problem) -> None:
+    paths = list(trees.by_path(problem.theta_shapes))
+    for text in problem.recipe.frozen:
         if not any(text in path for path in paths):
             raise unknown("part of theta in frozen:", text, {path.split("/")[0] for path in paths})
-
-
-def _check_frozen(problem: Problem) -> None:
-    _check_parts(problem.recipe.frozen, problem.theta_shapes)
     if not problem.split(problem.theta_shapes)[0]:
         raise MetaoptError(
             "There is nothing to meta-train: theta is empty, or all of it is frozen."

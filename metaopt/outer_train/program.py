@@ -1,7 +1,9 @@
 """Compiles the outer step for the devices, and runs it."""
 
+import concurrent.futures
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -11,14 +13,53 @@ from metaopt._run.feed import Feeder
 from metaopt._run.mesh import Mesh
 from metaopt._util import trees
 from metaopt._util.trees import Tree
-from metaopt.outer_train import compiling, step
-from metaopt.outer_train.compiling import CompileSoon
-from metaopt.outer_train.evaluator import Evaluator
+from metaopt.outer_train import step
 from metaopt.outer_train.problem import Problem
 from metaopt.outer_train.step import Metrics, State
 from metaopt.tasks.streams import StreamDigest
 
 _ACCELERATOR_STEPS_PER_DISPATCH = 10
+_COMPILER_THREADS = 2  # each can take a gigabyte
+_SUITE_SIZE = 5
+_LONG_RUN = 300  # outer steps, over which code that is a tenth faster repays its compiling
+
+_Job = concurrent.futures.Future[jax.stages.Compiled]
+
+
+class Compiler:
+    """It compiles programs in other threads, while the caller traces the next."""
+
+    def __init__(self, mesh: Mesh, pool: concurrent.futures.Executor) -> None:
+        self._mesh, self._pool = mesh, pool
+        self.jobs: list[_Job] = []
+
+    def submit(self, traced: jax.stages.Traced, options: dict[str, object]) -> _Job:
+        self.jobs.append(self._pool.submit(traced.lower().compile, options))
+        return self.jobs[-1]
+
+    def episode_options(self, problem: Problem, every_step: bool = False) -> dict[str, object]:
+        """Chooses the options for a program that runs one family's episodes."""
+        is_much_used = every_step and problem.recipe.decay_steps >= _LONG_RUN
+        return self._mesh.compiler_options(
+            compile_quickly=len(problem.parts) >= _SUITE_SIZE and not is_much_used,
+            few_loops=getattr(problem.architecture, "mostly_products", False),
+            busy_devices=len(self._mesh.local_devices),
+        )
+
+
+@contextlib.contextmanager
+def compiling(mesh: Mesh, check_scratch: Callable[[int], None]) -> Iterator[Compiler]:
+    """Waits at its end for every program, and passes on the largest scratch size."""
+    with concurrent.futures.ThreadPoolExecutor(_COMPILER_THREADS) as pool:
+        compiler = Compiler(mesh, pool)
+        try:
+            yield compiler
+            check_scratch(max(memory.scratch(job.result()) for job in compiler.jobs))
+        finally:
+            # XLA cannot be interrupted, and aborts the process if Python exits while it compiles.
+            while running := [job for job in compiler.jobs if not (job.cancel() or job.done())]:
+                with contextlib.suppress(KeyboardInterrupt):
+                    concurrent.futures.wait(running)
 
 
 class Program:
@@ -31,14 +72,10 @@ class Program:
     """
 
     def __init__(self, problem: Problem, mesh: Mesh) -> None:
-        self._problem, self._mesh = problem, mesh
+        self.problem, self.mesh = problem, mesh
         default = 1 if mesh.on_cpu else _ACCELERATOR_STEPS_PER_DISPATCH
         self._steps_per_dispatch = problem.recipe.steps_per_dispatch or default
-        self._feeders = [
-            Feeder(family, mesh, estimator.window)
-            for family, estimator in zip(problem.families, problem.estimators, strict=True)
-        ]
-        self.evaluator = Evaluator(problem, mesh, self._feeders)
+        self.feeders = [Feeder(part.family, mesh, part.estimator.window) for part in problem.parts]
         self._streams = [StreamDigest(family) for family in problem.families]
         self._first_arguments = problem.first_theta, np.int32(problem.recipe.seed)
         self._first_state = mesh.jit(
@@ -51,41 +88,42 @@ class Program:
         )
 
     def trace(self) -> jax.stages.Traced:
-        """The whole outer step, as the one program that an accelerator runs."""
-        mesh = self._mesh
+        """Traces the whole outer step, as the one program that an accelerator runs."""
+        mesh = self.mesh
         jitted = mesh.jit(
-            functools.partial(step.outer_step, self._problem, mesh),
+            functools.partial(step.outer_step, self.problem, mesh),
             donate_argnums=0,
             out_shardings=(State(mesh.replicated, mesh.sharded), mesh.replicated),  # type: ignore[arg-type]
         )
-        with jax.default_matmul_precision(self._problem.recipe.precision):
-            return jitted.trace(self.shapes, [feeder.shapes for feeder in self._feeders])
+        with jax.default_matmul_precision(self.problem.recipe.precision):
+            return jitted.trace(self.shapes, [feeder.shapes for feeder in self.feeders])
 
     def check_memory(self, scratch: int = 0) -> None:
         # Particles count twice: a checkpoint copies each device's share.
-        particles = 2 * trees.nbytes(self.shapes.particles) // self._mesh.size
-        replicated = trees.nbytes((self.shapes.shared, [f.shapes for f in self._feeders]))
+        particles = 2 * trees.nbytes(self.shapes.particles) // self.mesh.size
+        replicated = trees.nbytes((self.shapes.shared, [f.shapes for f in self.feeders]))
         remedy = (
-            f"Lower --pairs (now {self._problem.recipe.pairs}), use smaller or fewer --tasks, or "
+            f"Lower --pairs (now {self.problem.recipe.pairs}), use smaller or fewer --tasks, or "
             "for backprop a shorter --window."
         )
-        memory.check(self._mesh, particles + replicated + scratch, "This run", remedy)
+        memory.check(self.mesh, particles + replicated + scratch, "This run", remedy)
 
-    def start(self, stored: State | None) -> State:
-        """Compiles, and returns the state to go on from: `stored`, with what it lacks made anew."""
-        compiling.calibrate(self._problem)
+    def start(
+        self, stored: State | None, compile_too: Callable[[Compiler], None] | None = None
+    ) -> State:
+        """Compiles, and returns the first state. That is `stored`, with what it lacks made anew."""
         is_whole = stored is not None and bool(stored.particles)
-        with compiling.in_background(self.check_memory) as compile_soon:
+        with compiling(self.mesh, self.check_memory) as compiler:
             if not is_whole:
-                options = self._mesh.compiler_options(hurry=True, few_loops=True)
-                first_state = compile_soon(self._first_state, options)
-            if self._mesh.on_cpu:
-                self._outer_step = self._compile_in_parts(compile_soon)
+                options = self.mesh.compiler_options(compile_quickly=True, few_loops=True)
+                first_state = compiler.submit(self._first_state, options)
+            if self.mesh.on_cpu:
+                self._outer_step = self._compile_in_parts(compiler)
             else:
-                whole = compile_soon(self.trace(), {})
+                whole = compiler.submit(self.trace(), {})
                 self._outer_step = lambda state, data: whole.result()(state, data)
-            if self._problem.recipe.evaluate_every:
-                self.evaluator.compile(compile_soon)
+            if compile_too:
+                compile_too(compiler)
         if stored is not None and is_whole:
             return stored
         state = first_state.result()(*self._first_arguments)
@@ -93,36 +131,43 @@ class Program:
 
     def dispatch(self, state: State, done: int, stop: int) -> tuple[State, list[Metrics]]:
         """Starts the next outer steps, up to step `stop` at most, and does not wait for them."""
-        changes = (feeder.next_change(done) for feeder in self._feeders)
-        data, metrics = [feeder.data_at(done) for feeder in self._feeders], []
+        changes = (feeder.next_change(done) for feeder in self.feeders)
+        data, metrics = [feeder.data_at(done) for feeder in self.feeders], []
         for _ in range(done, min(stop, done + self._steps_per_dispatch, *changes)):
             state, measured = self._outer_step(state, data)
             metrics.append(measured)
         return state, metrics
 
+    def theta(self, state: State) -> Tree:
+        """Copies theta to the host."""
+        theta = self.problem.join(state.shared.outer.params, state.shared.frozen)
+        return jax.tree.map(np.array, theta)
+
     def stream_digests(self, done: int) -> dict[str, str]:
-        """For each task, of the streamed data that `done` outer steps have read."""
-        parts = zip(self._problem.families, self._streams, self._feeders, strict=True)
+        """Returns for each task a digest of the streamed data that `done` outer steps have read."""
+        parts = zip(self.problem.families, self._streams, self.feeders, strict=True)
         return {f.name: stream.up_to(feeder.inner_steps_read(done)) for f, stream, feeder in parts}
 
     def _compile_in_parts(
-        self, compile_soon: CompileSoon
+        self, compiler: Compiler
     ) -> Callable[[State, list[Tree]], tuple[State, Metrics]]:
-        """`step.outer_step` with a program for each family, which a CPU compiles side by side."""
-        problem, mesh, shapes = self._problem, self._mesh, self.shapes
-        options = compiling.episode_options(problem, mesh, every_step=True)
+        """Compiles `step.outer_step` as one program a family, which a CPU builds side by side."""
+        problem, mesh, shapes = self.problem, self.mesh, self.shapes
+        options = compiler.episode_options(problem, every_step=True)
         advances, sums = [], []
         with jax.default_matmul_precision(problem.recipe.precision):
-            for family, feeder in enumerate(self._feeders):
+            for family, feeder in enumerate(self.feeders):
                 advance = functools.partial(step.advance, problem, mesh, family)
                 jitted = mesh.jit(advance, donate_argnums=2, out_shardings=mesh.sharded)
                 traced = jitted.trace(shapes.shared, feeder.shapes, shapes.particles[family])
-                advances.append(compile_soon(traced, options))
+                advances.append(compiler.submit(traced, options))
                 sums.append(mesh.shapes(traced.out_info[1], mesh.sharded))
             traced = mesh.jit(
                 functools.partial(step.update, problem, mesh), out_shardings=mesh.replicated
             ).trace(shapes.shared, sums)
-            update = compile_soon(traced, mesh.compiler_options(hurry=True, few_loops=True))
+            update = compiler.submit(
+                traced, mesh.compiler_options(compile_quickly=True, few_loops=True)
+            )
 
         def outer_step(state: State, data: list[Tree]) -> tuple[State, Metrics]:
             parts = zip(advances, data, state.particles, strict=True)

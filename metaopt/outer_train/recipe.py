@@ -1,37 +1,69 @@
-"""The settings of a meta-training run."""
+"""The settings of a meta-training run, and the values of those that its user leaves unset."""
 
-from typing import Annotated, Any, Literal, Self
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import pydantic
 
 from metaopt._config import specs
-from metaopt._config.settings import (
-    AnyCase,
-    Count,
-    Metric,
-    OneOrMany,
-    Positive,
-    Settings,
-    Share,
-    Specs,
-    Whole,
-)
-from metaopt._util import files
+from metaopt._config.settings import AnyCase, Metric, OneOrMany, Settings, Specs
 from metaopt._util.errors import MetaoptError
+from metaopt._util.limits import Count, Decay, Positive, Whole
+from metaopt.base import LearnedOptimizer, Scalar
+from metaopt.estimators import Estimator
+from metaopt.estimators.resolve import estimator_of
+from metaopt.learned import resolve, versions
+from metaopt.tasks import Task, TaskFamily, metrics
 
-# These change how a run is carried out or when it stops, but not what any step computes.
-_FREE_TO_CHANGE = {
-    *("outer_steps", "max_minutes", "auto_defaults"),
-    *("devices", "steps_per_dispatch", "checkpoint_every", "keep_checkpoints"),
+Weighting = Annotated[Literal["mean", "late", "final"], AnyCase]
+Split = Annotated[Literal["train", "valid"], AnyCase]
+Seeds = Annotated[Count, pydantic.Field(ge=2, le=10_000)]
+
+FINAL_BATCHES = 32
+_FOR_ANY_ARCHITECTURE = {
+    "estimator": "nres",
+    "pairs": 8,
+    "window": 20,
+    "sigma": 0.02,
+    "evaluate_seeds": 8,
+    "outer_optimizer": "adam",
+    "outer_rate": 3e-3,
+    "outer_steps": 1000,
+    "decay_steps": 0,
 }
-FILE_NAME = "recipe.toml"
+"""An architecture's `recipe_defaults` take the place of these."""
+_MIN_HORIZON, _MAX_HORIZON = 100, 400
+_MINUTES = 4.0
+_UNLIMITED_STEPS = 1_000_000
+_TRAINING_PER_EVALUATION = 12
+
+_LENGTH = {"outer_steps", "max_minutes"}
+_MACHINE = {"devices", "steps_per_dispatch"}
+_FREE_TO_CHANGE = _LENGTH | _MACHINE | {"checkpoint_every", "keep_checkpoints"}
+"""These change how a run is carried out or when it stops, but not what any step computes."""
+_SHIPPED_WEIGHTS = "init_from", "teacher"
+"""These may name the shipped optimizer, whose version a run must keep."""
+
+_ADDED_SINCE: dict[str, Any] = {
+    "own_horizons": False,
+    "final_batches": 1,
+    "evaluate_every": 0,
+    "evaluate_seeds": 8,
+    "hold_out": False,
+    "calibrate_loss": False,
+}
+"""A stored run that lacks one of these keys is older than the key, and behaved as this value."""
 
 
 class Recipe(Settings):
     """Everything that decides a meta-training run. Each key is also a flag of `metaopt train`.
 
-    The values below are the fixed defaults. `train` takes a key that was left unset from the run
-    that it continues, or else chooses it for the architecture and the tasks: see `auto_defaults`.
+    `train` takes a key that is unset or None from the run that it continues. For a new run, it
+    chooses the value to suit the architecture and the tasks.
 
     Args:
         **values: The keys below. An unknown key, or a value out of range, raises `MetaoptError`.
@@ -39,97 +71,104 @@ class Recipe(Settings):
     Examples:
         >>> import metaopt
         >>> recipe = metaopt.Recipe(optimizer="adafac_mlp", estimator="pes", pairs=16)
-        >>> recipe.pairs, recipe.window
-        (16, 20)
+        >>> recipe.pairs, recipe.sigma
+        (16, None)
     """
 
     optimizer: str | None = None
-    """The architecture, as a SPEC. Default: that of init_from, else eigen."""
+    """The architecture, as a SPEC. Default: that of init_from."""
     init_from: str | None = None
-    """A weight file, a run's folder or `pretrained` to start from."""
+    """A weight file, a run's folder or `pretrained` to start from. Default: `pretrained`, or fresh
+    weights if you name an optimizer."""
     frozen: Annotated[tuple[str, ...], OneOrMany] = ()
-    """Parts of theta to keep fixed: every path that contains one of these."""
+    """Every part of theta whose path contains one of these stays fixed."""
     tasks: Specs = ("quick",)
     """Tasks, suites, data files or my.py:task."""
-    auto_defaults: bool = True
-    """Chooses the keys that are left unset to suit the architecture and the tasks. In a recipe
-    file it is false unless the file says otherwise."""
-    estimator: str = "nres"
-    """The meta-gradient estimator, as a SPEC."""
-    pairs: Count = 8
-    """Antithetic pairs per task family, over all devices."""
-    window: Count = 20
-    """Inner steps per outer step."""
-    sigma: Positive = 0.02
-    """The size of the perturbations of theta."""
-    min_horizon: Count = 100
-    """Episode lengths are log-uniform from this to max_horizon."""
-    max_horizon: Count = 400
-    """The longest episode."""
+    estimator: str | None = None
+    """The meta-gradient estimator, as a SPEC. Default: the architecture's."""
+    pairs: Count | None = None
+    """The antithetic pairs for each task family, over all devices. Default: the architecture's."""
+    window: Count | None = None
+    """The inner steps in an outer step, unless the estimator runs whole episodes. Default: 20."""
+    sigma: Positive | None = None
+    """The size of the perturbations of theta. Default: the architecture's."""
+    min_horizon: Count | None = None
+    """Episode lengths are log-uniform from this to max_horizon. Default: 100."""
+    max_horizon: Count | None = None
+    """The length of the longest episode. Default: 400."""
     horizon_growth_steps: Whole = 0
     """The longest episode grows from min_horizon to max_horizon over this many outer steps."""
-    own_horizons: bool = False
-    """A task that states its num_steps gets episodes of that length instead."""
-    objective: Annotated[Literal["mean", "late", "final"], AnyCase] = "mean"
-    """How an episode's steps are weighted: evenly, by (t/T)^24, or the last alone."""
-    split: Annotated[Literal["train", "valid"], AnyCase] = "train"
-    """The data on which the objective is measured."""
-    metric: Metric = "loss"
-    """What is minimised. A minus sign maximises, as in -accuracy."""
-    final_batches: Count = 1
-    """Batches behind the final objective. Validation rows that fit in them each count once."""
+    own_horizons: bool | None = None
+    """A task that states its num_steps gets episodes of that length. Default: true, unless you
+    give a horizon."""
+    objective: Weighting | None = None
+    """An episode's steps are weighted evenly, by (t/T)^24, or on the last alone. Default: final, or
+    mean for an estimator that cannot see beyond its window."""
+    split: Split | None = None
+    """The data on which the objective is measured. Default: valid, where a task has it."""
+    metric: Metric | None = None
+    """What to optimise, as in accuracy, max:return or min:error. Default: each task's own metric,
+    which is usually its loss."""
+    final_batches: Count | None = None
+    """The final objective is a mean over this many batches. Default: 32."""
+    hold_out: bool = True
+    """Some rows are set aside if a task lacks validation or test rows."""
+    calibrate_loss: bool = True
+    """Short runs find a scale for a loss of your own that a log does not suit."""
     teacher: str | None = None
     """An optimizer to imitate, as a SPEC."""
     teacher_steps: Whole = 0
-    """The teacher's weight falls from 1 to 0 over this many outer steps; 0 keeps it at 1."""
-    outer_steps: Count = 1000
-    """When to stop. Raising it extends a finished run."""
+    """The teacher's weight falls from 1 to 0 over this many outer steps. With 0 it stays at 1."""
+    outer_steps: Count | None = None
+    """The run stops after this many. Raising it extends a run. Default: the architecture's."""
     max_minutes: Positive | None = None
-    """Stops sooner if the run would take longer. Default: 4, or none if outer_steps is given."""
-    outer_optimizer: str = "adam"
-    """The optimizer of theta, as a SPEC."""
-    outer_rate: Positive = 3e-3
-    """Its learning rate."""
-    decay_steps: Whole = 0
-    """The rate warms up, then falls to a twentieth over this many outer steps; 0 keeps it flat."""
-    sparsity: Share = 0.0
+    """The run stops sooner if it would take longer. Default: 4, unless you give outer_steps."""
+    outer_optimizer: str | None = None
+    """The optimizer of theta, as a SPEC. Default: the architecture's."""
+    outer_rate: Positive | None = None
+    """The outer optimizer's learning rate. Default: the architecture's."""
+    decay_steps: Whole | None = None
+    """The outer rate warms up, then falls to a twentieth over this many outer steps. With 0 it is
+    constant. Default: the architecture's, or 0 if you give the run's length."""
+    sparsity: Decay = 0.0
     """After each step, every meta-parameter moves back towards its start by this share of the rate.
     Under Adam, one whose meta-gradient is less than this share of its noise stays at its start."""
     balance: bool = True
-    """Divides each family's meta-gradient by its running norm, and clips it at three times that."""
+    """Each family's meta-gradient is divided by its running norm, and clipped at three times it."""
     precision: Annotated[Literal["highest", "high", "default"], AnyCase] = "highest"
-    """Of matrix products. Lower ones can drown the loss differences that ES reads."""
+    """The precision of matrix products. Lower ones can drown the loss differences that ES reads."""
     seed: Whole = 0
-    """Decides theta's start and every sample."""
-    evaluate_every: Whole = 0
-    """Outer steps between comparisons with the starting weights, on the run's own tasks. With 0
-    there are none, and no verdict, and the latest weights are kept."""
-    evaluate_seeds: Annotated[Count, pydantic.Field(ge=2, le=10_000)] = 8
-    """Episodes of each task family in a comparison."""
+    """It decides theta's start and every sample."""
+    evaluate_every: Whole | None = None
+    """The outer steps between comparisons with the starting weights. With 0 there is no verdict,
+    and the latest weights are kept. Default: the steps that cost as much as 12 comparisons."""
+    evaluate_seeds: Seeds | None = None
+    """The episodes of each task family in a comparison. Default: the architecture's."""
     validate_every: Whole = 0
-    """Outer steps between benchmarks against tuned AdamW, of which the best is kept as
-    best.safetensors; 0 for none."""
+    """The outer steps between benchmarks against tuned AdamW. The best weights in these are kept
+    as best.safetensors. With 0 there are none."""
     validate_tasks: Specs = ("meta_valid",)
     """The tasks of that benchmark."""
     validate_steps: Count = 200
-    """Its step budget."""
-    checkpoint_every: Count = 200
-    """Outer steps between checkpoints."""
+    """The length of that benchmark's runs."""
+    checkpoint_every: Count | None = None
+    """The outer steps between checkpoints. Default: 200, or 20 if episodes run whole."""
     keep_checkpoints: Annotated[Count, pydantic.Field(ge=2)] = 3
-    """Older checkpoints are removed."""
+    """This many checkpoints are kept, and older ones are removed."""
     devices: Count | None = None
-    """Default: all of them."""
+    """The number of devices to use. Default: all of them."""
     steps_per_dispatch: Count | None = None
-    """Outer steps that the host starts before it reads any. Default: 1 on a CPU, else 10."""
+    """The host starts this many outer steps before it reads any. Default: 1 on a CPU, else 10."""
     license: str | None = None
-    """Recorded in the weight file."""
+    """The weight file records this licence."""
 
     @classmethod
-    def read(cls, path: files.PathLike, **overrides: Any) -> Self:
-        """The recipe in a TOML file, with `overrides` in place of its values."""
-        recipe = super().read(path, **overrides)
-        said = "auto_defaults" in recipe.model_fields_set
-        return recipe if said else cls.of(recipe, {"auto_defaults": False})
+    def _migrated(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A file that turned `auto_defaults` off gets the values that this stood for."""
+        if str(values.pop("auto_defaults", True)).lower() != "false":
+            return values
+        meant = {"objective": "mean", "split": "train", "checkpoint_every": 200}
+        return _FOR_ANY_ARCHITECTURE | meant | {"own_horizons": False, "final_batches": 1} | values
 
     @pydantic.field_validator("optimizer", "init_from", "estimator", "outer_optimizer", "teacher")
     @classmethod
@@ -142,28 +181,163 @@ class Recipe(Settings):
         return tuple(map(specs.canonical, listed))
 
     @pydantic.model_validator(mode="after")
-    def _horizons_in_order(self) -> Self:
-        if self.min_horizon > self.max_horizon:
+    def _keys_agree(self) -> Self:
+        if self.min_horizon and self.max_horizon and self.min_horizon > self.max_horizon:
             raise ValueError(
                 f"min_horizon (--min-horizon) is {self.min_horizon}, above max_horizon "
                 f"(--max-horizon), which is {self.max_horizon}."
             )
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _teacher_is_named(self) -> Self:
         if self.teacher_steps and not self.teacher:
             raise ValueError("teacher_steps (--teacher-steps) needs a teacher (--teacher).")
         return self
 
+    def _given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, exclude_none=True)
 
-def check_same_run(stored: Recipe, new: Recipe, folder: files.PathLike) -> None:
+
+class ResolvedRecipe(Recipe):
+    """A recipe in which every default has been chosen. A run stores this."""
+
+    estimator: str
+    pairs: Count
+    window: Count
+    sigma: Positive
+    min_horizon: Count
+    max_horizon: Count
+    own_horizons: bool
+    objective: Weighting
+    split: Split
+    final_batches: Count
+    outer_steps: Count
+    outer_optimizer: str
+    outer_rate: Positive
+    decay_steps: Whole
+    evaluate_every: Whole
+    evaluate_seeds: Seeds
+    checkpoint_every: Count
+
+
+class Horizons(NamedTuple):
+    """The lengths of a family's episodes, which are log-uniform."""
+
+    shortest: int
+    """The fewest updates in an episode."""
+    longest: int
+    """The most updates in an episode."""
+    are_own: bool = False
+    """Whether they are the family's `num_steps`. A member may then state a shorter one."""
+    grown: Scalar | None = None
+    """The share of the way from `shortest` to `longest`, in logs, that is open so far."""
+
+    @staticmethod
+    def of(recipe: ResolvedRecipe, family: TaskFamily) -> "Horizons":
+        if recipe.own_horizons and family.num_steps:
+            return Horizons(family.num_steps, family.num_steps, are_own=True)
+        return Horizons(recipe.min_horizon, recipe.max_horizon)
+
+    @property
+    def mean(self) -> float:
+        spread = self.longest - self.shortest
+        return spread / math.log(self.longest / self.shortest) if spread else self.longest
+
+    def draw(self, task: Task, key: jax.Array) -> jax.Array:
+        if self.are_own and task.num_steps is not None:
+            return jnp.clip(task.num_steps, 1, self.longest)
+        shortest, longest = self.shortest, self.longest
+        if self.grown is not None:
+            longest = shortest * (longest / shortest) ** self.grown
+        return jnp.round(shortest * (longest / shortest) ** jax.random.uniform(key))
+
+
+def read_stored(path: Path) -> Recipe:
+    """Reads the recipe that a run stored, with the meaning that it had when it was written."""
+    values = _ADDED_SINCE | Recipe.read(path)._given()
+    if not values.keys() & {"optimizer", "init_from"}:
+        values["optimizer"] = "eigen"
+    for key in values.keys() & _SHIPPED_WEIGHTS:
+        values[key] = resolve.pinned(values[key], 1)  # no version was named while there was one
+    if "metric" in values:  # a name without a direction was minimised
+        values["metric"] = str(metrics.Metric.parse(values["metric"]))
+    return Recipe(**values)
+
+
+def starting_point(asked: Recipe, stored: Recipe | None) -> Recipe:
+    """Lays what was asked for over the stored run, and names the shipped optimizer's version."""
+    values = asked._given()
+    for key in values.keys() & _SHIPPED_WEIGHTS:
+        by_version = [resolve.pinned(values[key], version) for version in versions.FILES]
+        was = stored and getattr(stored, key)
+        values[key] = was if was in by_version else resolve.pinned(values[key], versions.NEWEST)
+    if stored:
+        if (metric := values.get("metric")) and stored.metric:
+            settled = metrics.Metric.parse(stored.metric)
+            if metric == settled.name or metrics.Metric.parse(metric) == settled:
+                values["metric"] = stored.metric
+        left_out = _MACHINE | (_LENGTH if _LENGTH & values.keys() else set())
+        values = stored.model_dump(exclude=left_out, exclude_none=True) | values
+    elif not values.keys() & {"optimizer", "init_from"}:
+        values["init_from"] = f"pretrained@{versions.NEWEST}"
+    return Recipe(**values)
+
+
+def with_defaults(
+    recipe: Recipe,
+    architecture: LearnedOptimizer,
+    families: list[TaskFamily],
+    estimator: Estimator | None,
+) -> ResolvedRecipe:
+    """Chooses every key that is unset. `estimator` is the object that the caller gave, if any."""
+    given = recipe._given()
+    chosen: dict[str, Any] = {**_FOR_ANY_ARCHITECTURE, **architecture.recipe_defaults}
+    if "window" in given and chosen["estimator"] == "full_es":  # which would ignore the window
+        chosen["estimator"] = "nres"
+    if _LENGTH & given.keys():  # the architecture's schedule suits only its own length
+        chosen |= {"outer_steps": _UNLIMITED_STEPS, "decay_steps": 0}
+    else:
+        chosen.setdefault("max_minutes", _MINUTES)
+    values = chosen | given
+    estimator = estimator_of(estimator or values["estimator"], window=values["window"])
+
+    gives_horizons = recipe.min_horizon or recipe.max_horizon or recipe.horizon_growth_steps
+    has_valid = any("valid" in family.splits for family in families)
+    values.setdefault("own_horizons", not gives_horizons)
+    values.setdefault("min_horizon", min(_MIN_HORIZON, values.get("max_horizon", _MAX_HORIZON)))
+    values.setdefault("max_horizon", max(_MAX_HORIZON, values["min_horizon"]))
+    values.setdefault("objective", "mean" if estimator.truncated else "final")
+    values.setdefault("split", "valid" if has_valid else "train")
+    values.setdefault("final_batches", FINAL_BATCHES)
+    values.setdefault("checkpoint_every", 20 if estimator.whole_episodes else 200)
+    if len(asked := {values.get("metric", family.metric) for family in families}) == 1:
+        values["metric"] = str(metrics.Metric.resolve(asked.pop(), families))
+    if values["split"] == "valid" and not has_valid:
+        raise MetaoptError(f"The task {families[0].name} has no valid data.")
+    resolved = ResolvedRecipe.of(None, {"evaluate_every": 0} | values)
+    values.setdefault("evaluate_every", _evaluation_period(resolved, families, estimator))
+    return ResolvedRecipe(**values)
+
+
+def _evaluation_period(
+    recipe: ResolvedRecipe, families: list[TaskFamily], estimator: Estimator
+) -> int:
+    """Counts the outer steps that take as long as `_TRAINING_PER_EVALUATION` evaluations."""
+    on_cpu = jax.default_backend() == "cpu"
+    # This is the cost of an evaluation over that of an outer step, if both ran whole episodes.
+    cost = recipe.evaluate_seeds / (recipe.pairs * estimator.runs_per_particle)
+    if not on_cpu:  # an accelerator runs few episodes no sooner than many
+        cost = max(cost, 1)
+    if not estimator.whole_episodes:
+        horizons = [Horizons.of(recipe, family) for family in families]
+        cost *= max(max(h.mean if on_cpu else h.longest for h in horizons) / estimator.window, 1)
+    return math.ceil(_TRAINING_PER_EVALUATION * cost)
+
+
+def check_same_run(stored: Recipe, new: Recipe, folder: Path) -> None:
     """Refuses the changes that would make `new` another run than the one in `folder`."""
-    before, after = stored.model_dump(), new.model_dump()
+    before: Mapping[str, Any] = stored.model_dump(exclude=_FREE_TO_CHANGE)
     changes = [
-        f"{key}: {before[key]!r} -> {after[key]!r}"
-        for key in before
-        if key not in _FREE_TO_CHANGE and before[key] != after[key]
+        f"{key}: {value!r} -> {getattr(new, key)!r}"
+        for key, value in before.items()
+        if value != getattr(new, key)
     ]
     if changes:
         raise MetaoptError(

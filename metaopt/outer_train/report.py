@@ -1,6 +1,5 @@
 """`training.html`: a finished run's verdict, curves and recipe."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +16,8 @@ if TYPE_CHECKING:
 FILE_NAME = "training.html"
 
 
-def write(folder: Path, recipe: Recipe, descriptions: list[str], history: History) -> None:
+def render(name: str, recipe: Recipe, descriptions: list[str], history: History) -> str:
+    """Returns the page of a run that has its verdict."""
     verdict, points = history.verdict, history.evaluations
     assert verdict is not None
     results = [
@@ -27,8 +27,8 @@ def write(folder: Path, recipe: Recipe, descriptions: list[str], history: Histor
     curve = (
         f"The gain is the start's final {verdict.score} less theta's, on the same "
         f"{recipe.evaluate_seeds} episodes of each task, with a 95% interval. For a positive loss "
-        "it is a difference of logs: 0.1 is about 10% less. These episodes chose the best step, so "
-        "they flatter it, and the verdict uses others."
+        "it is a difference of logs: 0.1 is about 10% less. These episodes and rows chose the best "
+        "step, so the verdict uses others."
     )
     cost = (
         f"{points[-1].step:,} outer steps took {points[-1].seconds:,.0f} s. Where the "
@@ -42,13 +42,16 @@ def write(folder: Path, recipe: Recipe, descriptions: list[str], history: Histor
         Section(
             f"Verdict: {verdict.headline}",
             (verdict.summary, f"Next: {verdict.advice}"),
-            table=[["task", f"median {verdict.score}: start", "trained", "gain"], *results],
+            table=[
+                ["task", f"median {verdict.score.partition(' ')[2]}: start", "trained", "gain"],
+                *results,
+            ],
         ),
         Section("Gain over the start", (curve, cost), _overview(history)),
         Section("Tasks", tuple(descriptions), _by_task(history) if len(results) > 1 else None),
         Section("Recipe", table=[["key", "value"], *settings]),
     ]
-    page.write(folder / FILE_NAME, f"Meta-training: {folder.resolve().name}", sections)
+    return page.render(f"Meta-training: {name}", sections)
 
 
 def _overview(history: History) -> "Figure":
@@ -57,13 +60,16 @@ def _overview(history: History) -> "Figure":
     gains, signal = figure.axes
     plot_gains(gains, "Gain", {point.step: point.gain for point in points})
     mean, margin = verdict.gain.mean, verdict.gain.high - verdict.gain.mean
-    gains.errorbar(verdict.step, mean, margin, fmt="D", color=page.ORANGE, label="on fresh seeds")
+    gains.errorbar(verdict.step, mean, margin, fmt="D", color=page.ORANGE, label="the verdict")
     gains.legend(frameon=False)
     ratios = np.array([point.signal_to_noise for point in points], float)
     signal.plot([point.step for point in points], ratios, ".-", color=page.BLUE)
-    signal.set_yscale("symlog", linthresh=1)
+    signal.set_yscale("function", functions=(np.arcsinh, np.sinh))
+    top = 1.3 * np.nanmax([*ratios, 1])
+    ticks = [tick for tick in (0, 0.5, 1, 2, 5, *np.logspace(1, 8, 8)) if tick <= top]
+    signal.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     signal.set(title="The meta-gradient's signal-to-noise ratio", xlabel="outer step")
-    signal.set(xlim=gains.get_xlim(), ylim=(0, 2 * np.nanmax([*ratios, 0.5])))
+    signal.set(xlim=gains.get_xlim(), ylim=(0, top))
     return figure
 
 

@@ -13,12 +13,12 @@ from metaopt._util import trees
 from metaopt._util.trees import Tree
 from metaopt.base import OptState
 from metaopt.estimators import Estimate, Unroll
-from metaopt.estimators.base import with_reach
 from metaopt.learned.architecture import Architecture, own_state
 from metaopt.outer_train import noise
-from metaopt.outer_train.episodes import Episode, Horizons, episodes
+from metaopt.outer_train.episodes import Episode, episodes
 from metaopt.outer_train.imitation import Teacher
 from metaopt.outer_train.problem import Problem, outer_schedule
+from metaopt.outer_train.recipe import Horizons
 
 _NORM_DECAY = 0.95
 _CLIP = 3.0
@@ -28,25 +28,26 @@ class Shared(NamedTuple):
     """The state that every device holds a copy of."""
 
     step: jax.Array
-    """Outer steps so far."""
+    """The number of outer steps so far."""
     seed: jax.Array
     """With the step, it decides every random key."""
     outer: OptState
-    """The outer optimizer's. Its `params` are theta's trainable leaves, by path."""
+    """The outer optimizer's state. Its `params` are theta's trainable leaves, by path."""
     frozen: dict[str, jax.Array]
     """Theta's other leaves."""
     running_norms: jax.Array
-    """Of each family's meta-gradient."""
+    """The running norm of each family's meta-gradient."""
     divergences_in_a_row: jax.Array
-    """Episodes that have diverged since one last ended soundly."""
+    """The number of episodes that have diverged since one last ended soundly."""
 
 
 class State(NamedTuple):
     """All that meta-training carries from one outer step to the next."""
 
     shared: Shared
+    """The part that every device holds a copy of."""
     particles: list[Tree]
-    """For each family, the estimator's particles: a row each, split over the devices."""
+    """Each family's particles. A particle is a row, and the rows are split over the devices."""
 
 
 class Metrics(NamedTuple):
@@ -55,25 +56,26 @@ class Metrics(NamedTuple):
     family_losses: jax.Array
     """Each family's meta-loss per inner step."""
     gradient_norm: jax.Array
-    """Of the mean meta-gradient, before balancing."""
+    """The norm of the mean meta-gradient, before balancing."""
     diverged: jax.Array
-    """Particles that diverged in this step."""
+    """The number of particles that diverged in this step."""
     skipped: jax.Array
     """Whether theta stayed as it was, because its update was not finite."""
     inner_steps: jax.Array
-    """Those inside an episode, over all runs."""
+    """The number of inner steps that were inside an episode, over all runs."""
     divergences_in_a_row: jax.Array
-    """As in `Shared`."""
+    """The number of episodes that have diverged since one last ended soundly."""
     gradient: jax.Array
     """A `noise.sketch` of the balanced meta-gradient."""
     noise: jax.Array
-    """One of a sample of its noise alone."""
+    """A `noise.sketch` of a vector that has as much noise as the meta-gradient, and no signal."""
 
 
 class Sums(NamedTuple):
-    """Over one family's particles, with a row for each device."""
+    """Sums over one family's particles, with a row for each device."""
 
     estimate: Estimate
+    """The sum of their estimates."""
     noise: jax.Array
     """A `noise.sketch` of their gradients' sum, under weights that cancel the signal."""
 
@@ -81,6 +83,7 @@ class Sums(NamedTuple):
 def outer_step(
     problem: Problem, mesh: Mesh, state: State, data: list[Tree]
 ) -> tuple[State, Metrics]:
+    """Advances every family's particles, and then moves theta."""
     advanced = [
         advance(problem, mesh, family, state.shared, data[family], particles)
         for family, particles in enumerate(state.particles)
@@ -94,7 +97,7 @@ def advance(
     problem: Problem, mesh: Mesh, family: int, shared: Shared, data: Tree, particles: Tree
 ) -> tuple[Tree, Sums]:
     """Moves one family's particles on by a window."""
-    pairs, estimator = problem.recipe.pairs, problem.estimators[family]
+    pairs, estimator = problem.recipe.pairs, problem.parts[family].estimator
 
     def on_device(common: tuple[Shared, Tree], particles: Tree) -> tuple[Tree, Sums]:
         shared, data = common
@@ -107,16 +110,20 @@ def advance(
         indices = mesh.global_indices(mesh.padded(pairs) // mesh.size)
         keys = _keys(shared, family, shared.step + 1, indices)
         particles, estimates = loops.map_instances(one, particles, keys)
-        is_real = indices < pairs  # the others only fill the last devices
-        total = jax.tree.map(lambda x: x.T.sum(-1, where=is_real)[None], estimates)
-        weighted = estimates.gradient.T * noise.cancelling_weights(indices, pairs)
-        return particles, Sums(total, noise.sketch(weighted.sum(-1, where=is_real))[None])
+
+        def sum_of_real(rows: jax.Array) -> jax.Array:
+            """The other rows only fill the last devices."""
+            return rows.T.sum(-1, where=jnp.broadcast_to(indices < pairs, rows.T.shape))
+
+        total = jax.tree.map(lambda x: sum_of_real(x)[None], estimates)
+        weighted = estimates.gradient * noise.cancelling_weights(indices, pairs)[:, None]
+        return particles, Sums(total, noise.sketch(sum_of_real(weighted))[None])
 
     return mesh.per_device(on_device)((shared, data), particles)
 
 
 def _flat_and_finite(estimate: Estimate) -> Estimate:
-    """With the gradient as one vector. A particle whose estimate is not finite has diverged."""
+    """Makes the gradient one vector. A particle whose estimate is not finite has diverged."""
     flat = estimate._replace(gradient=ravel_pytree(estimate.gradient)[0])
     flat = jax.tree.map(jnp.float32, flat)
     diverged = trees.zeros(flat)._replace(episodes=1.0, diverged=1.0)
@@ -128,7 +135,9 @@ def update(
 ) -> tuple[Shared, Metrics]:
     """Sums the devices' estimates, in the step's one all-reduce, and moves theta."""
     total, noises = mesh.sum(jax.tree.map(lambda *families: jnp.stack(families, 1), *sums))
-    steps = problem.recipe.pairs * np.array([[e.window] for e in problem.estimators], np.float32)
+    steps = problem.recipe.pairs * np.array(
+        [[p.estimator.window] for p in problem.parts], np.float32
+    )
     gradients, noises = total.gradient / steps, noises / steps
     losses = total.loss / jnp.maximum(total.steps, 1)
     gradient_norm = jnp.linalg.norm(gradients.mean(0))
@@ -159,7 +168,7 @@ def update(
         gradient_norm=gradient_norm,
         diverged=diverged,
         skipped=~is_finite,
-        inner_steps=total.steps.sum() * problem.estimators[0].runs_per_particle,
+        inner_steps=total.steps.sum() * problem.parts[0].estimator.runs_per_particle,
         divergences_in_a_row=in_a_row,
         gradient=noise.sketch(gradients.mean(0)),
         noise=noises.mean(0),
@@ -167,7 +176,7 @@ def update(
 
 
 def _towards_the_start(problem: Problem, shared: Shared, trainable: Tree) -> Tree:
-    """The proximal step of an L1 penalty on theta's distance from its start."""
+    """Takes the proximal step of an L1 penalty on theta's distance from its start."""
     start, _ = problem.split(_first_theta(problem, problem.first_theta, shared.seed))
     most = problem.recipe.sparsity * outer_schedule(problem.recipe)(shared.step, None)
     return jax.tree.map(lambda x, first: jnp.clip(first, x - most, x + most), trainable, start)
@@ -181,6 +190,7 @@ def _first_theta(problem: Problem, theta: Tree, seed: jax.Array) -> Tree:
 
 
 def first_state(problem: Problem, mesh: Mesh, theta: Tree, seed: jax.Array) -> State:
+    """Makes the state before the first outer step."""
     trainable, frozen = problem.split(_first_theta(problem, theta, seed))
     zero, norms = jnp.zeros((), jnp.int32), jnp.zeros(len(problem.families), jnp.float32)
     shared = Shared(zero, seed, problem.outer_optimizer.init(trainable), frozen, norms, zero)
@@ -188,7 +198,8 @@ def first_state(problem: Problem, mesh: Mesh, theta: Tree, seed: jax.Array) -> S
     def first_particles(family: int) -> Tree:
         unroll = _unroll(problem, family, shared, None)
         keys = _keys(shared, family, 0, jnp.arange(mesh.padded(problem.recipe.pairs)))
-        return jax.vmap(lambda key: problem.estimators[family].init(unroll, trainable, key))(keys)
+        estimator = problem.parts[family].estimator
+        return jax.vmap(lambda key: estimator.init(unroll, trainable, key))(keys)
 
     return State(shared, [first_particles(family) for family in range(len(problem.families))])
 
@@ -206,21 +217,21 @@ def _unroll(problem: Problem, family: int, shared: Shared, data: Tree) -> Unroll
         problem.families[family],
         data,
         lambda trainable: problem.architecture.opt_fn(problem.join(trainable, shared.frozen)),
-        problem.objective,
+        problem.parts[family].objective,
         horizons,
         teacher,
     )
     # Beside a teacher, the state may be that of two learned optimizers.
     if teacher or not isinstance(problem.architecture, Architecture):
         return unroll
-    if not (reach := problem.architecture._reach):
+    if not (mask := problem.architecture.theta_mask):
         return unroll
 
-    def trainable_reach(trainable: Tree, episode: Episode) -> Tree:
+    def trainable_mask(trainable: Tree, episode: Episode) -> Tree:
         theta = problem.join(trainable, shared.frozen)
-        return problem.split(reach(theta, own_state(episode.opt_state)))[0]
+        return problem.split(mask(theta, own_state(episode.opt_state)))[0]
 
-    return with_reach(unroll, trainable_reach)
+    return unroll._replace(theta_mask=trainable_mask)
 
 
 def _keys(shared: Shared, family: int, step: int | jax.Array, indices: jax.Array) -> jax.Array:

@@ -13,21 +13,28 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 import pydantic
 
-from metaopt._config.settings import Count, OneOrMany, Whole
-from metaopt._util import files, processes
+from metaopt._config.settings import OneOrMany
+from metaopt._run import memory
+from metaopt._run.feed import Feeder
+from metaopt._run.mesh import Mesh
+from metaopt._util import files, ownership, processes, trees
 from metaopt._util.errors import MetaoptError, unknown
+from metaopt._util.limits import Count, Whole
+from metaopt._util.trees import Tree
 from metaopt.learned import weights
+from metaopt.outer_train import folder as folders
 from metaopt.outer_train import problem as problems
-from metaopt.outer_train.evaluator import CURVE_ROUNDS, RANKING_ROUNDS
-from metaopt.outer_train.history import Gain
-from metaopt.outer_train.judge import Judge
-from metaopt.outer_train.loop import TrainResult, train
+from metaopt.outer_train import program, verdict
+from metaopt.outer_train.evaluation import CURVE_ROUNDS, RANKING_ROUNDS, Evaluator, Scores
+from metaopt.outer_train.history import UNSEEN_ROWS, Gain
 from metaopt.outer_train.monitor import KeepsDiverging
 from metaopt.outer_train.recipe import Recipe
+from metaopt.outer_train.train import TrainResult, train
 from metaopt.tasks import description
 
 FORMAT_VERSION = 1
 FILE_NAME = "sweep.json"
+_PARENT = "parent.safetensors"
 _MOST_BYTES = 64 << 20
 _MOST_RUNS = 10_000
 _REPLACED_SHARE = 0.25
@@ -59,13 +66,13 @@ class Sweep(Recipe):
     vary: Annotated[tuple[str, ...], OneOrMany, pydantic.BeforeValidator(_as_text)] = ()
     """Keys and their values, as in sigma=0.05,0.1. For a SPEC with options, repeat the key."""
     seeds: Count = 1
-    """Runs of each combination."""
+    """The number of runs of each combination."""
     population_every: Whole = 0
-    """Outer steps after which the worst quarter of the runs copy the best, and perturb the varied
-    real numbers; 0 for independent runs."""
+    """After this many outer steps, the worst quarter of the runs copy the best, and perturb the
+    varied real numbers. With 0 the runs are independent."""
 
     def grid(self) -> list[Values]:
-        """Every combination of the varied values."""
+        """Lists every combination of the varied values."""
         choices: dict[str, list[str]] = {}
         for item in self.vary:
             key, _, text = (part.strip() for part in item.partition("="))
@@ -83,7 +90,7 @@ class Sweep(Recipe):
         return [values for place, values in enumerate(grid) if values not in grid[:place]]
 
     def recipe(self, values: Values) -> Recipe:
-        """The recipe, with these values."""
+        """Returns the recipe with these values."""
         said = self.model_dump(include=set(Recipe.model_fields), exclude_unset=True)
         return Recipe(**said | values)
 
@@ -101,10 +108,13 @@ class Member(pydantic.BaseModel):
     name: str
     """Its folder, under the sweep's."""
     values: Values
+    """Its values of the varied keys."""
     seed: int
+    """Its recipe's seed."""
     born: int = 0
     """The population's outer step at which it copied its `parent`."""
     parent: str | None = None
+    """The name of the run whose weights it started from."""
 
 
 class Standing(pydantic.BaseModel):
@@ -113,35 +123,46 @@ class Standing(pydantic.BaseModel):
     Examples:
         >>> from metaopt import outer_train
         >>> list(outer_train.Standing.model_fields)
-        ['values', 'gain', 'runs']
+        ['values', 'gain', 'runs', 'test_gain']
     """
 
     values: Values
-    """Of the varied keys."""
+    """The values of the varied keys."""
     gain: Gain
-    """The runs' mean over the first run's starting weights, on episodes that no run has seen. Its
-    interval is over those episodes."""
+    """The runs' mean gain over the first run's starting weights, on the objective's rows and on
+    seeds that no run has seen. It decides the order."""
     runs: dict[str, float]
     """Each run's folder and its own gain, best first."""
+    test_gain: Gain | None = None
+    """The same gain on held-out rows, which decide nothing. It is None if a task has none."""
 
 
 class _Record(pydantic.BaseModel):
-    """`sweep.json`."""
+    """The schema of `sweep.json`."""
 
     format_version: int = FORMAT_VERSION
+    """The version of this schema."""
     founders: list[Member]
+    """The runs with which the sweep began."""
     members: list[Member]
+    """The runs that it has now."""
     population_every: int
+    """The setting of that name."""
     step: int = 0
     """The outer step after which the population last changed."""
     ranking: list[Standing] = []
+    """The result, once the sweep has ended."""
 
 
 class _Trained(NamedTuple):
+    """A run that has been trained as far as it should be for now."""
+
     member: Member
+    """The run's place in the sweep."""
     problem: problems.Problem
+    """The objects of its recipe."""
     result: TrainResult | None
-    """None if it kept diverging."""
+    """Its result, or None if it kept diverging."""
 
 
 def sweep(
@@ -173,15 +194,18 @@ def sweep(
         https://arxiv.org/abs/1711.09846
     """
     given, recorded = problems.split_objects(overrides)
-    folder = files.expand(out)
+    folder = files.destination(out)
     runs = _Runs(Sweep.of(settings, recorded), given, folder, progress)
     with contextlib.ExitStack() as stack:
         with processes.failing_together():
             if processes.is_main_process():
-                stack.enter_context(files.exclusive(folder))
+                claim = ownership.claim(
+                    folder, "sweep", [FILE_NAME, f"step-*/{_PARENT}"], _recognise
+                )
+                runs.output = stack.enter_context(claim)
             record = runs.first_record()
         if every := runs.settings.population_every:
-            last = runs.first.recipe.outer_steps
+            last = runs.judged.recipe.outer_steps
             for step in range(record.step + every, last, every):
                 members = runs.next_population(runs.train(record.members, step), step)
                 record = runs.save(record, members=members, step=step, ranking=[])
@@ -191,19 +215,72 @@ def sweep(
         return runs.save(record, ranking=runs.rank(trained)).ranking
 
 
+def _read(path: Path) -> _Record:
+    try:
+        stored = _Record.model_validate_json(files.read_bytes(path, "sweep", _MOST_BYTES))
+    except pydantic.ValidationError as error:
+        raise MetaoptError(f"{path} is damaged, or is from a newer metaopt.") from error
+    files.check_version(path, stored.format_version, FORMAT_VERSION)
+    return stored
+
+
+def _recognise(folder: Path) -> list[str]:
+    try:
+        _read(folder / FILE_NAME)
+    except MetaoptError:
+        return []
+    parents = folder.glob(f"step-*/{_PARENT}")
+    return [FILE_NAME, *(path.relative_to(folder).as_posix() for path in parents)]
+
+
+class _Judge:
+    """It scores the weights of many runs, of any architecture, on one recipe's episodes."""
+
+    def __init__(self, problem: problems.Problem) -> None:
+        self._problem, self._mesh = problem, Mesh(problem.recipe.devices)
+        self._feeders = [Feeder(family, self._mesh) for family in problem.families]
+        self._evaluators: dict[str, Evaluator] = {}
+        self._scores: dict[tuple[str, str, range, bool], Scores] = {}
+        self.has_test_rows = {part.verdict_rows for part in problem.parts} <= UNSEEN_ROWS
+
+    def scores(self, run: problems.Problem, theta: Tree, rounds: range, on_test: bool) -> Scores:
+        key = run.architecture.name, trees.digest(theta), rounds, on_test
+        if key not in self._scores:
+            self._scores[key] = self._evaluator(run)(theta, rounds, on_test)
+        return self._scores[key]
+
+    def _evaluator(self, run: problems.Problem) -> Evaluator:
+        if (name := run.architecture.name) not in self._evaluators:
+            problem = dataclasses.replace(
+                self._problem, architecture=run.architecture, theta_shapes=run.theta_shapes
+            )
+            self._evaluators[name] = Evaluator(problem, self._mesh, self._feeders)
+            with program.compiling(self._mesh, self._check_memory) as compiler:
+                self._evaluators[name].compile(compiler)
+        return self._evaluators[name]
+
+    def _check_memory(self, scratch: int) -> None:
+        memory.check(self._mesh, scratch, "Ranking the runs", "Lower --evaluate-seeds.")
+
+
 @dataclasses.dataclass
 class _Runs:
+    """It trains, replaces and ranks the runs of a sweep."""
+
     settings: Sweep
+    """The recipe, and the values to try."""
     objects: dict[str, Any]
     """What the caller gave in place of SPECs."""
     folder: Path
+    """The sweep's folder."""
     progress: bool
+    """Whether each run shows its progress."""
+    output: ownership.OutputFolder | None = None
+    """The folder as the main process may change it."""
 
     def __post_init__(self) -> None:
         """Checks every combination before any is run."""
         seed, grid = self.settings.seed, self.settings.grid()
-        self.first, *_ = map(self._problem, grid)
-        self._judge = Judge(self._problem({}))
         self._founders = [
             Member(name=_name(values | {"seed": number}), values=values, seed=number)
             for values in grid
@@ -213,12 +290,23 @@ class _Runs:
             raise MetaoptError("--vary seed and --seeds give one seed twice. Use just one of them.")
         if self.settings.population_every and len(self._founders) < 2:
             raise MetaoptError("A population needs two runs or more: give --vary or --seeds.")
+        built = list(map(self._problem, self._founders))
+        for member, problem in zip(self._founders, built, strict=True):
+            folders.check(self.folder / member.name, problem.recipe)
+        self.first = built[0]
+        # The judge sets aside the rows that the runs do, and shares their scale and their start.
+        settled = self.first.recipe.model_dump(include={"hold_out", "calibrate_loss", "init_from"})
+        self.judged = problems.build(self.settings.recipe(settled), self._objects(settled))
+        self._judge = _Judge(self.judged)
 
     def _objects(self, values: Values) -> dict[str, Any]:
         return {key: value for key, value in self.objects.items() if key not in values}
 
-    def _problem(self, values: Values) -> problems.Problem:
-        return problems.build(self.settings.recipe(values), self._objects(values))
+    def _problem(self, member: Member) -> problems.Problem:
+        """Builds a run's recipe. A copy has its own start, which `train` is told."""
+        stored = None if member.parent else folders.stored_run(self.folder / member.name)
+        keys = self._objects(member.values) | {"seed": member.seed}
+        return problems.build(self.settings.recipe(member.values), keys, stored)
 
     def first_record(self) -> _Record:
         """Independent runs keep their own state, so only a population needs the stored one."""
@@ -226,11 +314,7 @@ class _Runs:
         fresh = _Record(founders=self._founders, members=self._founders, population_every=every)
         if not path.exists():
             return fresh
-        try:
-            stored = _Record.model_validate_json(files.read_bytes(path, "sweep", _MOST_BYTES))
-        except pydantic.ValidationError as error:
-            raise MetaoptError(f"{path} is damaged, or is from a newer metaopt.") from error
-        files.check_version(path, stored.format_version, FORMAT_VERSION)
+        stored = _read(path)
         if stored.population_every != every or (every and stored.founders != fresh.founders):
             raise MetaoptError(
                 f"{self.folder} holds another population, or none. Choose another --out."
@@ -240,17 +324,17 @@ class _Runs:
     def save(self, record: _Record, **changes: Any) -> _Record:
         record = record.model_copy(update=changes)
         with processes.failing_together():
-            if processes.is_main_process():
-                files.write_atomically(self.folder / FILE_NAME, record.model_dump_json(indent=1))
+            if self.output:
+                self.output.write(FILE_NAME, record.model_dump_json(indent=1))
         return record
 
     def train(self, members: list[Member], step: int | None = None) -> list[_Trained]:
-        """Up to the population's `step`, or else to each run's own end."""
+        """Trains up to the population's `step`, or else to each run's own end."""
         trained = []
         for place, member in enumerate(members, 1):
             if self.progress:
                 description.show([f"\nRun {place} of {len(members)}: {member.name}"])
-            problem, keys = self._problem(member.values), self._objects(member.values)
+            problem, keys = self._problem(member), self._objects(member.values)
             keys |= {"seed": member.seed} | ({"outer_steps": step - member.born} if step else {})
             if member.parent:
                 keys |= {"optimizer": problem.architecture, "init_from": self._start_of(member)}
@@ -266,17 +350,18 @@ class _Runs:
         return trained
 
     def _start_of(self, member: Member) -> Path:
-        return (self.folder / member.name / "parent.safetensors").resolve()
+        return (self.folder / member.name / _PARENT).resolve()
 
-    def _gain(self, runs: list[_Trained], rounds: range) -> Gain:
-        start = self._judge.scores(self.first, self.first.start(), rounds)
+    def _gain(self, runs: list[_Trained], rounds: range, on_test: bool = False) -> Gain:
+        start = self._judge.scores(self.first, self.first.start(), rounds, on_test)
         scores = [
-            self._judge.scores(run.problem, run.result.theta, rounds)
+            self._judge.scores(run.problem, run.result.theta, rounds, on_test)
             if run.result
-            else start * np.nan
+            else start._replace(scores=start.scores * np.nan)
             for run in runs
         ]
-        return Gain.of(np.tile(start, (len(runs), 1)), np.concatenate(scores))
+        joined = (map(np.concatenate, zip(*x, strict=True)) for x in ([start] * len(runs), scores))
+        return verdict.gain(*(Scores(*arrays) for arrays in joined))
 
     def next_population(self, trained: list[_Trained], step: int) -> list[Member]:
         """Each of the worst gives its place to a perturbed copy of one of the best."""
@@ -298,8 +383,9 @@ class _Runs:
                 born=step,
                 parent=parent.name,
             )
-            if processes.is_main_process():
-                weights.save(self._start_of(child), problem.architecture, result.theta)
+            if self.output:
+                content = weights.serialize(problem.architecture, result.theta, {})
+                self.output.write(f"{child.name}/{_PARENT}", content)
             members.append(child)
         return members
 
@@ -313,12 +399,14 @@ class _Runs:
             gains = {run.member.name: self._gain([run], RANKING_ROUNDS).mean for run in runs}
             best_first = dict(sorted(gains.items(), key=lambda item: -item[1]))
             gain = self._gain(runs, RANKING_ROUNDS)
-            ranking.append(Standing(values=runs[0].member.values, gain=gain, runs=best_first))
+            on_test = self._gain(runs, RANKING_ROUNDS, True) if self._judge.has_test_rows else None
+            values = runs[0].member.values
+            ranking.append(Standing(values=values, gain=gain, runs=best_first, test_gain=on_test))
         return sorted(ranking, key=lambda standing: -standing.gain.mean)
 
 
 def _name(values: Values) -> str:
-    """A folder's name. Where characters are lost, a digest keeps two names apart."""
+    """Names a run's folder. Where characters are lost, a digest keeps two names apart."""
     text = "_".join(f"{key}-{value}" for key, value in values.items())
     safe = re.sub(r"[^\w.-]+", "-", text)[:100]
     return text if safe == text else f"{safe}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"

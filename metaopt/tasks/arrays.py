@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from metaopt._rules.facts import UNKNOWN, Facts
 from metaopt._util import trees
-from metaopt._util.errors import MetaoptError, check_count, unknown
-from metaopt._util.facts import UNKNOWN, Facts
+from metaopt._util.errors import MetaoptError, check_count, check_flag, unknown
 from metaopt._util.trees import Tree
 from metaopt.tasks import batches, checks, modules, scale
 from metaopt.tasks.base import LossOutput, Task, draw_rows
@@ -40,6 +40,8 @@ def from_arrays(
     name: str = "task",
     layout: "Layout | None" = None,
     fine_tuning: bool | None = None,
+    num_steps: int | None = None,
+    higher_is_better: Mapping[str, bool] | None = None,
 ) -> Task:
     """A task from any model library. It is checked at once, and bad input names its cause.
 
@@ -51,8 +53,8 @@ def from_arrays(
         data: The training set: a tree of arrays with one row per example. Or an iterable of
             batches, such as a PyTorch `DataLoader`, which is streamed, as arrays above 1 GiB are.
         batch_size: Rows in a batch, drawn with replacement, whatever a loader's own batch size.
-        valid: A validation set, like `data`. It is held whole. Without one, no validation loss
-            is reported.
+        valid: A validation set, like `data`. It is held whole. Without one, a benchmark reports
+            no validation loss, and meta-training sets some training rows aside.
         test: A test set, likewise.
         has_state: Whether the model has state, such as batch norm's statistics.
         eval_loss: Replaces `loss` in evaluation, for example to turn dropout off.
@@ -62,6 +64,9 @@ def from_arrays(
         name: The task's name in logs and results.
         layout: How optimizers see the parameters, where names and shapes do not tell.
         fine_tuning: Whether `init` gives trained weights, for an optimizer that can use that fact.
+        num_steps: The length of the run that you have in mind. Benchmarks and meta-training use it
+            unless they are given another.
+        higher_is_better: The direction of each metric, as in `{"mae": False}`.
 
     Examples:
         >>> import jax.numpy as jnp, numpy as np
@@ -76,8 +81,9 @@ def from_arrays(
         ('train',)
     """
     check_count("batch_size", batch_size)
-    if chunk_rows is not None:
-        check_count("chunk_rows", chunk_rows)
+    for option, count in {"chunk_rows": chunk_rows, "num_steps": num_steps}.items():
+        if count is not None:
+            check_count(option, count)
 
     def check(arrays: Tree, where: str) -> None:
         checks.check_arrays(arrays, where)
@@ -109,9 +115,14 @@ def from_arrays(
     with checks.naming_failures(name, "fails in init"):
         splitter = modules.splitter(init, has_state)
     functions = _Functions(init, loss, eval_loss or loss, metrics, has_state, splitter)
-    task = _ArrayTask(name, functions, splits, batch_size, stream, fine_tuning)
-    task.layout = layout
-    checks.check_shapes(task)
+    task = ArrayTask(name, functions, splits, batch_size, stream, fine_tuning)
+    task.layout, task.num_steps = layout, num_steps
+    reported = checks.check_shapes(task)
+    for metric, direction in (higher_is_better or {}).items():
+        check_flag(f"higher_is_better[{metric!r}]", direction)
+        if metric.lower() not in reported:
+            raise unknown("metric in higher_is_better:", metric, reported)
+        task.higher_is_better = {**task.higher_is_better, metric: direction}
     checks.check_start(task)
     return task
 
@@ -153,8 +164,11 @@ class _Functions:
     splitter: modules.Plain
 
 
-class _ArrayTask(Task):
-    """Its model state is the user's. A module's arrays that are not parameters go beside it."""
+class ArrayTask(Task):
+    """The task that `from_arrays` makes.
+
+    Its model state is the user's, beside those arrays of a module that are not parameters.
+    """
 
     def __init__(
         self,

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metaopt._rules.facts import Facts
 from metaopt._util import trees
-from metaopt._util.facts import Facts
 from metaopt._util.trees import Tree
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class TaskFamily(abc.ABC):
     name: str = "task"
     splits: tuple[str, ...] = SPLITS
     steps_per_chunk: int | None = None
-    """For streamed data: how many steps one chunk serves."""
+    """The number of steps that one chunk serves, if the data is streamed."""
     layout: "Layout | None" = None
     """How optimizers see the parameters. Without one, it is inferred from names and shapes."""
     num_steps: int | None = None
@@ -52,48 +52,46 @@ class TaskFamily(abc.ABC):
 
     @property
     def data(self) -> Tree:
-        """Host arrays. The loop puts them on the device and hands them to `Task.batch`."""
+        """The data, as host arrays. The loop puts them on the device for `Task.batch`."""
         return {}
 
     def data_at(self, step: int) -> Tree:
-        """The data for an inner step. Only streamed data changes, and never its shapes."""
+        """Returns the data for an inner step. Only streamed data changes, and never its shapes."""
         return self.data
 
     def data_digest(self) -> str:
-        """A hash of `data`, by which caches and resumed runs notice a change."""
+        """Returns a hash of `data`, by which caches and resumed runs notice a change."""
         return trees.digest(self.data)
 
     def chunk_digest(self, index: int) -> str:
-        """The same for one chunk of streamed data, which `data_digest` may not cover."""
+        """Returns a hash of one chunk of streamed data, which `data_digest` may not cover."""
         return trees.digest(self.data_at(index * (self.steps_per_chunk or 0)))
 
     def summary(self) -> str:
-        """The data and the model in words, for `describe`."""
-        data = self.data
-        is_by_split = isinstance(data, dict) and data.keys() == set(self.splits)
-        if is_by_split and all(x.ndim for x in map(np.asarray, jax.tree.leaves(data))):
+        """Describes the data and the model in words, for `describe`."""
+        if is_by_split(data := self.data, self.splits):
             rows = {s: len(x) for s in self.splits for x in jax.tree.leaves(data[s])[:1]}
             return ", ".join(f"{count:,} {split}" for split, count in rows.items()) + " rows"
         return ""
 
     @abc.abstractmethod
     def sample(self, key: jax.Array) -> Tree:
-        """The values that make one member."""
+        """Draws the values that make one member."""
 
     @abc.abstractmethod
     def task(self, values: Tree) -> "Task":
-        """The member with these values, which may be traced."""
+        """Returns the member with these values, which may be traced."""
 
     def representative(self) -> "Task":
-        """The one member on which optimizers are tuned and benchmarked."""
+        """Returns the one member on which optimizers are tuned and benchmarked."""
         return self.task(self.sample(jax.random.key(0)))
 
 
 class Task(TaskFamily):
     """One training problem, as pure functions. It is also the family of itself alone.
 
-    A subclass writes `init`, `batch` and `loss`. Unless its loss is positive and falls towards
-    zero, it also writes `normalize`. `from_arrays` does all this for you.
+    A subclass writes `init`, `batch` and `loss`. `from_arrays` does this for you. The loss may be
+    any finite number.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -114,46 +112,46 @@ class Task(TaskFamily):
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> tuple[Tree, Tree]:
-        """Parameters and model state."""
+        """Returns the first parameters and model state."""
 
     @abc.abstractmethod
     def batch(self, data: Tree, key: jax.Array, split: str = "train") -> Tree:
-        """The batch that `key` picks."""
+        """Returns the batch that `key` picks."""
 
     @abc.abstractmethod
     def loss(
         self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array, training: bool = True
     ) -> LossOutput:
-        """`loss, (new model state, metrics)`."""
+        """Returns `loss, (new model state, metrics)`."""
 
     def num_rows(self, split: str) -> int | None:
-        """With `batch_of`, this lets a benchmark score each validation and test row once.
+        """Counts a split's rows. With `batch_of`, this lets an evaluation score each row once.
 
-        The default, None, has it sample batches.
+        With the default, None, an evaluation samples batches.
         """
         return None
 
     def batch_of(self, data: Tree, rows: jax.Array, split: str) -> Tree:
-        """The batch of these row numbers. By default, those rows of `data[split]`."""
+        """Returns the batch of these row numbers. The default takes them from `data[split]`."""
         return take_rows(data[split], rows)
 
     def facts(self, num_steps: Any) -> Facts:
-        """What its user would know of a run of that length, which may be traced."""
+        """Returns what its user would know of a run of that length, which may be traced."""
         return Facts()
 
     def normalize(self, loss: jax.Array) -> jax.Array:
-        """The loss on meta-training's common scale, where only differences count.
+        """Puts the loss on meta-training's common scale, where only differences count.
 
-        The default is its log, which is not finite for a negative loss, and barely moves for one
-        that sits on a large constant. For those, return a rising function that falls by about 1
-        over a good run.
+        The default is the log. Where that does not suit the loss, meta-training finds another scale
+        from a few short runs. To choose your own, return a rising function that is finite for every
+        loss, and that falls by about 1 over a good run.
         """
         return jnp.log(loss + 1e-8)
 
     def gradient(
         self, params: Tree, model_state: Tree, batch: Tree, key: jax.Array
     ) -> tuple[jax.Array, Tree, Tree]:
-        """The loss, the gradient that the optimizer is shown, and the new model state."""
+        """Returns the loss, the gradient that the optimizer is shown, and the new model state."""
         differentiated = jax.value_and_grad(self.loss, has_aux=True)
         (loss, (model_state, _)), grad = differentiated(params, model_state, batch, key)
         return loss, grad, model_state
@@ -168,8 +166,14 @@ class Task(TaskFamily):
         return self
 
 
+def is_by_split(data: Tree, splits: tuple[str, ...]) -> bool:
+    """Whether `data` maps each split's name to arrays of rows."""
+    has_splits = isinstance(data, dict) and data.keys() == set(splits)
+    return has_splits and all(map(np.ndim, jax.tree.leaves(data)))
+
+
 def draw_rows(arrays: Tree, key: jax.Array, batch_size: int, fraction: Any = 1.0) -> Tree:
-    """Rows drawn with replacement from the first `fraction` of the arrays."""
+    """Draws rows with replacement from the first `fraction` of the arrays."""
     rows = jnp.asarray(len(jax.tree.leaves(arrays)[0]) * fraction).astype(jnp.uint32)
     # `randint` would hash three times as much, to remove a bias of rows / 2^32.
     indices = jax.random.bits(key, (batch_size,), jnp.uint32) % jnp.maximum(rows, 1)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt._util import trees
-from metaopt._util.errors import MetaoptError, check_number, unknown
+from metaopt._util.errors import MetaoptError, check_number
 from metaopt._util.trees import Tree
 from metaopt.tasks.base import Metrics, Task, TaskFamily
 
@@ -109,13 +109,6 @@ def _check_scalars(task: str, loss: Any, metrics: Metrics) -> None:
             )
     if not jnp.issubdtype(loss.dtype, jnp.floating):
         raise MetaoptError(f"The loss of {task} must be a real float; got {loss.dtype}.")
-
-
-def check_objective(family: TaskFamily, split: str, metric: str) -> None:
-    if split not in family.splits:
-        raise MetaoptError(f"The task {family.name} has no {split} data.")
-    if metric != "loss" and metric.lstrip("-") not in (metrics := check_shapes(family)):
-        raise unknown(f"metric of {family.name}:", metric, ["loss", *metrics])
 
 
 def check_start(task: Task) -> None:

@@ -11,7 +11,7 @@ from metaopt.tasks.base import Metrics, Task
 
 
 def row_batches(task: Task, data: Tree, split: str) -> list[np.ndarray]:
-    """Every row number of a split, once, in arrays of shape (batches, rows in each).
+    """Lists every row number of a split, once, in arrays of shape (batches, rows in each).
 
     Batches are as even as can be, and no larger than the task's own: a last batch of one row would
     upset a loss that compares rows. The list is empty where only sampling works: the task does not
@@ -40,7 +40,7 @@ def row_batches(task: Task, data: Tree, split: str) -> list[np.ndarray]:
 def mean_over_rows(
     score: Callable[[jax.Array, jax.Array], Metrics], groups: list[np.ndarray], key: jax.Array
 ) -> Metrics:
-    """The mean of `score(row numbers, key)` over `row_batches`, each weighted by its rows."""
+    """Averages `score(row numbers, key)` over `row_batches`, and weights each by its rows."""
     rows, sums = sum(group.size for group in groups), []
     for group, group_key in zip(groups, jax.random.split(key, len(groups)), strict=True):
         count, size = group.shape

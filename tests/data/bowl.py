@@ -21,7 +21,7 @@ class Bowl(metaopt.tasks.Task):
         return metaopt.tasks.base.draw_rows(data[split], key, 2)
 
     def loss(self, params, model_state, batch, key, training=True):
-        loss = jnp.sum((params - batch) ** 2) / 4
+        loss = jnp.sum((params.reshape(-1, 2) - batch) ** 2) / 4
         return loss, (None, {"closeness": 1 / (1 + loss)})
 
 

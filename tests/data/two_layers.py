@@ -26,8 +26,8 @@ class TwoLayers(metaopt.tasks.Task):
         return jnp.asarray(data[split])[jax.random.randint(key, (16,), 0, len(X))]
 
     def loss(self, params, model_state, batch, key, training=True):
-        hidden = jnp.tanh(batch @ params["w1"] + params["b1"])
-        output = hidden @ params["w2"] + params["b2"] + params["offset"]
+        hidden = jnp.tanh(batch @ params["w1"] + params["b1"][None])
+        output = hidden @ params["w2"] + params["b2"][None] + params["offset"]
         return jnp.mean((output - jnp.sin(batch)) ** 2), (None, {})
 
 

@@ -22,8 +22,7 @@ from metaopt._util import trees
 from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree
 from metaopt.base import OptState
-from metaopt.outer_train.problem import Problem
-from metaopt.tasks import TaskFamily
+from metaopt.outer_train.problem import Part, Problem
 
 _TOLERANCE = 1e-4
 _NUDGE = 0.05  # weights that start at zero would hide whatever they multiply
@@ -36,13 +35,14 @@ class Record(NamedTuple):
     environment: str
     """The versions and the kind of device."""
     numbers: dict[str, list[list[float]]]
-    """For each task, and the architecture: a `_summary` of each thing that it computed."""
+    """Each task, and the architecture, has a `_summary` of each thing that it computed."""
 
 
 def measure(problem: Problem) -> Record:
     numbers = {}
-    for family in problem.families if problem.has_users_tasks else ():
-        numbers[family.name] = _run(functools.partial(_task, family, problem), family.data)
+    for part in problem.parts:
+        if part.is_users_code:
+            numbers[part.family.name] = _run(functools.partial(_task, part), part.family.data)
     if not type(problem.architecture).__module__.startswith("metaopt."):
         steps = functools.partial(_architecture, problem)
         numbers["the optimizer"] = _run(steps, problem.families[0].data)
@@ -75,22 +75,22 @@ def _agree(stored: list[list[float]], today: list[list[float]]) -> bool:
 
 
 def _run(function: Callable[[Tree], list[Tree]], data: Tree) -> list[list[float]]:
-    """On the plain route, whatever the run's own, and at full precision."""
+    """Runs it on the plain route, whatever the run's own, and at full precision."""
     summarised = route.compiled_for("accelerator", lambda data: list(map(_summary, function(data))))
     with jax.default_matmul_precision("highest"):
         return np.array(jax.jit(summarised)(data), float).tolist()
 
 
-def _task(family: TaskFamily, problem: Problem, data: Tree) -> list[Tree]:
+def _task(part: Part, data: Tree) -> list[Tree]:
     values_key, init_key, batch_key, loss_key = jax.random.split(jax.random.key(0), 4)
-    task = family.task(family.sample(values_key))
+    task = part.family.task(part.family.sample(values_key))
     params, model_state = task.init(init_key)
     batch = task.batch(data, batch_key, "train")
     loss, gradient, new_model_state = task.gradient(_nudged(params), model_state, batch, loss_key)
-    batch = task.batch(data, batch_key, problem.objective.split)
+    batch = task.batch(data, batch_key, part.objective.split)
     scores = inner.evaluate(task, _nudged(params), model_state, batch, loss_key)
-    score = scores[problem.objective.metric.lstrip("-")]
-    # Beside a 1, since a normalised loss near zero is no more exact than any other.
+    score = scores[part.objective.metric.name]
+    # It stands beside a 1, since a normalised loss near zero is no more exact than any other.
     return [params, loss, gradient, new_model_state, score, (1.0, task.normalize(loss))]
 
 
@@ -107,7 +107,7 @@ def _architecture(problem: Problem, data: Tree) -> list[Tree]:
 
 
 def _wave(size: int) -> jax.Array:
-    """Numbers in [-1, 1] that follow no pattern of a model, and no random generator's version."""
+    """Makes numbers in [-1, 1] that depend on no model, and on no random generator's version."""
     return jnp.cos(jnp.arange(size) % 1009)
 
 
@@ -120,7 +120,7 @@ def _nudged(tree: Tree) -> Tree:
 
 
 def _summary(tree: Tree) -> jax.Array:
-    """The norm of a tree's numbers, and their component along a fixed direction."""
+    """Returns the norm of a tree's numbers, and their component along a fixed direction."""
     parts = [jnp.float32(x.real) + jnp.float32(x.imag) for x in trees.pack(tree).values()]
     vector = jnp.concatenate([jnp.zeros(0), *parts])
     return jnp.stack([jnp.linalg.norm(vector), vector @ _wave(vector.size)])
