@@ -24,7 +24,7 @@ from metaopt._run.mesh import Mesh
 from metaopt._util import trees
 from metaopt._util.trees import Tree
 from metaopt.benchmark import Settings, candidates
-from metaopt.benchmark.sweep import Sweep
+from metaopt.benchmark.trainer import Trainer
 from metaopt.benchmark.workload import Workload
 from metaopt.outer_train import problem
 from metaopt.outer_train.program import Program
@@ -123,7 +123,7 @@ def trace(case: Case, mesh: Mesh) -> jax.stages.Traced:
     if case.section == "sweep":
         candidate = candidates.from_source(case.name)
         workload = Workload(metaopt.tasks.get(TASK), Settings(), mesh)
-        return Sweep(workload, candidate, list(candidate.space)).trace(runs=4 * case.devices)
+        return Trainer(workload, candidate, list(candidate.space)).trace(runs=4 * case.devices)
     # The compiler fuses a small matrix's sums in other ways than a large one's.
     small = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((64, 256), (256, 256))]
     return trace_update(case.name, transformer() if case.section == "update" else small, mesh)

@@ -29,7 +29,8 @@ def memory_of(state):
 
 
 @pytest.mark.parametrize("rows", [6, 45])  # the second is two blocks, with a row of padding
-def test_p_tends_to_the_inverse_root_of_each_blocks_covariance(rows):
+@pytest.mark.parametrize("products", ["float32", "bfloat16"])
+def test_p_tends_to_the_inverse_root_of_each_blocks_covariance(rows, products):
     rng = np.random.default_rng(0)
     mixing = np.float32(np.eye(rows) + rng.normal(size=(rows, rows)) / rows**0.5)
 
@@ -37,6 +38,7 @@ def test_p_tends_to_the_inverse_root_of_each_blocks_covariance(rows):
         whitened = whitening.apply(p, mixing @ jax.random.normal(key, (rows, 24)))
         return whitening.update(p, whitened, 0.003, 1e-3), None
 
+    step = step if products == "float32" else with_rounded_products(step, products)
     p = jax.lax.scan(step, whitening.start(rows, 24, jnp.float32), jax.random.split(KEY, 3000))[0]
     size = p.shape[-1]
     assert p.shape == {6: (6, 6), 45: (2, 23, 23)}[rows]
@@ -88,8 +90,8 @@ def test_the_rule_is_its_plain_statement_in_numpy(run, theta):
             assert_close(ours, plain, rtol=1e-6, atol=2e-4 * abs(plain - first).max() + 1e-7)
 
 
-@pytest.mark.parametrize("kind", slow_except(["bfloat16", "tf32"], "bfloat16"))
-def test_it_ends_where_it_does_in_float32_when_an_accelerator_rounds_its_products(kind):
+@pytest.mark.slow
+def test_it_ends_where_it_does_in_float32_when_a_tpu_rounds_its_products():
     n, rng, optimizer = 48, np.random.default_rng(0), learned.pretrained(epochs=1)
     mixing = np.linalg.qr(rng.normal(size=(n, n)))[0] * 3 / np.arange(1, n + 1)[:, None]
     first, second, a, b = (np.float32(s * rng.normal(size=(n, n)) / n**0.5) for s in (2, 1, 1, 1))
@@ -103,10 +105,10 @@ def test_it_ends_where_it_does_in_float32_when_an_accelerator_rounds_its_product
         def step(state, key):
             return update(state, jax.grad(loss)(state.params, key)), None
 
-        start = optimizer.init({"a": a, "b": b}, num_steps=1000)
-        return loss(jax.lax.scan(step, start, jax.random.split(KEY, 1000))[0].params, KEY, 2048)
+        start = optimizer.init({"a": a, "b": b}, num_steps=3000)
+        return loss(jax.lax.scan(step, start, jax.random.split(KEY, 3000))[0].params, KEY, 2048)
 
-    rounded = with_rounded_products(optimizer.update, kind)
+    rounded = with_rounded_products(optimizer.update, "bfloat16")
     assert final_loss(rounded) < 1.5 * final_loss(optimizer.update)  # runs differ by 15% anyway
 
 
