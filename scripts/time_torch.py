@@ -1,7 +1,8 @@
-"""Times a step of `metaopt.torch.Optimizer` against the bare JAX update, in alternating rounds.
+"""Times a step of `metaopt.torch.Optimizer` against the same step in JAX, and against Muon.
 
-The model is a transformer of 10M parameters with fixed gradients. The bare update is jitted, and
-donates its parameters and state.
+The model is a transformer of 10M parameters with fixed gradients. The JAX update is jitted, and
+donates its parameters and state. Muon is `torch.optim.Muon` on the hidden matrices, with AdamW on
+the rest. Peak memory is what PyTorch allocates for an optimizer's state and two steps.
 """
 
 import statistics
@@ -10,6 +11,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 import tyro
 from torch import nn
@@ -17,21 +19,29 @@ from torch import nn
 import metaopt.torch
 from metaopt import base
 from metaopt.learned import resolve
-from metaopt.torch import _modules, _tensors
+from metaopt.torch import _modules
 
 NUM_STEPS = 10_000
-WARM_UP_STEPS = 3
+Step = Callable[[], object]
 
 
 def transformer(layers: int, width: int) -> nn.Module:
     blocks = [nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(layers)]
-    return nn.Sequential(nn.Embedding(8192, width), *blocks)
+    model = nn.Sequential(nn.Embedding(8192, width), *blocks)
+    for param in model.parameters():
+        param.grad = 1e-3 * torch.randn_like(param)
+    return model
 
 
-def bare_step(model: nn.Module, opt: base.Optimizer) -> Callable[[], object]:
+def native_step(model: nn.Module, opt: base.Optimizer) -> Step:
+    optimizer = metaopt.torch.Optimizer(model, opt, NUM_STEPS)
+    return lambda: optimizer.step(loss=1.0)
+
+
+def jax_step(model: nn.Module, opt: base.Optimizer) -> Step:
     tensors = _modules.parameters(model)
-    params = {path: jnp.array(_tensors.lend(p)) for path, p in tensors.items()}
-    grads = {p: jnp.array(_tensors.lend(t.grad)) for p, t in tensors.items() if t.grad is not None}
+    params = {path: jnp.array(p.numpy(force=True)) for path, p in tensors.items()}
+    grads = {path: jnp.array(np.array(p.grad)) for path, p in tensors.items()}
     layout = _modules.layout(model, tensors, metaopt.Layout())
     state = jax.jit(lambda params: opt.init(params, num_steps=NUM_STEPS, layout=layout))(params)
     update = jax.jit(opt.update, donate_argnums=0)
@@ -43,60 +53,67 @@ def bare_step(model: nn.Module, opt: base.Optimizer) -> Callable[[], object]:
     return step
 
 
-def bridged_step(model: nn.Module, opt: base.Optimizer) -> Callable[[], object]:
-    optimizer = metaopt.torch.Optimizer(model, opt, NUM_STEPS)
-    return lambda: optimizer.step(loss=1.0)
+def muon_step(model: nn.Module) -> Step:
+    table, *others = model.parameters()
+    muon = torch.optim.Muon([p for p in others if p.ndim == 2])
+    adamw = torch.optim.AdamW([table, *(p for p in others if p.ndim < 2)])
+    return lambda: (muon.step(), adamw.step())
+
+
+def peak_bytes(step: Step) -> int:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+        step()
+    results = profile.profiler.kineto_results  # type: ignore[union-attr]
+    events = sorted(results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    return int(np.cumsum([x.nbytes() for x in events if x.name() == "[memory]"]).max())
 
 
 def main(
-    optimizers: tuple[str, ...] = (
-        "adamw:learning_rate=1e-3",
-        "muon:learning_rate=1e-3",
-        "mlp:hidden_size=4",
-        "pretrained",
-    ),
-    rounds: int = 9,
-    steps: int = 10,
+    optimizer: str = "pretrained",
+    rounds: int = 7,
+    steps: int = 3,
     layers: int = 10,
     width: int = 256,
-    device: str = "cpu",
     cpu_time: bool = False,
 ) -> None:
-    """Prints the median time of a step, and the median and range of the rounds' ratios.
+    """Prints the first step's time, each side's median time, their ratios, and the peak memory.
 
     Args:
-        optimizers: SPECs.
-        rounds: How often each side is timed.
-        steps: Steps in a round. Both sides do their periodic work in the same rounds.
+        optimizer: A SPEC.
+        rounds: How often each side is timed, in turn.
+        steps: The number of steps in a round.
         layers: The transformer's blocks, of 12 tensors each.
-        width: The transformer's width. Two layers of width 512 have 10M parameters too.
-        device: Where PyTorch keeps the model. It must be JAX's default device too.
+        width: The transformer's width.
         cpu_time: Count the process's CPU time, which a busy machine disturbs less.
     """
     clock = time.process_time if cpu_time else time.perf_counter
-    for spec in optimizers:
-        torch.manual_seed(0)
-        model, opt = transformer(layers, width).to(device), resolve.optimizer(spec).build()
-        for param in model.parameters():
-            param.grad = 1e-3 * torch.randn_like(param)
-        sides = bare_step(model, opt), bridged_step(model, opt)
-        for step in sides * WARM_UP_STEPS:
-            step()
-        seconds: tuple[list[float], ...] = [], []
-        for index in range(rounds):
-            for side in (index % 2, 1 - index % 2):
-                start = clock()
-                for _ in range(steps):
-                    sides[side]()
-                seconds[side].append((clock() - start) / steps)
-        added = [bridged / bare - 1 for bare, bridged in zip(*seconds, strict=True)]
-        bare, bridged = (1e3 * statistics.median(side) for side in seconds)
-        size = sum(param.numel() for param in model.parameters())
+    torch.manual_seed(0)
+    model, opt = transformer(layers, width), resolve.optimizer(optimizer).build()
+    start = clock()
+    sides = {"PyTorch": native_step(model, opt)}
+    sides["PyTorch"]()
+    print(f"First step: {clock() - start:.1f} s")
+    sides |= {"JAX": jax_step(model, opt), "Muon": muon_step(model)}
+    for step in [*sides.values()] * 2:
+        step()
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    for index in range(rounds):
+        for name in list(sides)[:: -1 if index % 2 else 1]:
+            start = clock()
+            for _ in range(steps):
+                sides[name]()
+            seconds[name].append((clock() - start) / steps)
+    for name, own in seconds.items():
+        ratios = np.divide(seconds["PyTorch"], own)
         print(
-            f"{spec}, {size:,} parameters: JAX {bare:.1f} ms, "
-            f"PyTorch {bridged:.1f} ms, {statistics.median(added):+.0%} "
-            f"({min(added):+.0%} to {max(added):+.0%})"
+            f"{name}: {1e3 * statistics.median(own):.0f} ms a step. Ours takes "
+            f"{np.median(ratios):.2f} times that ({ratios.min():.2f} to {ratios.max():.2f})."
         )
+    weights = sum(param.nbytes for param in model.parameters())
+    ours = peak_bytes(native_step(model, opt)) / weights
+    adamw = peak_bytes(torch.optim.AdamW(model.parameters()).step) / weights
+    print(f"Peak memory, in copies of the weights: {ours:.2f}, and {adamw:.2f} for AdamW.")
 
 
 if __name__ == "__main__":

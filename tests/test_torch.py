@@ -1,8 +1,11 @@
 """The PyTorch bridge, against PyTorch's own optimizers and against the same steps in JAX."""
 
+import contextlib
 import copy
 import io
+import math
 import os
+import re
 import subprocess
 import sys
 
@@ -10,7 +13,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, trajectory
+from helpers import assert_close
 
 import metaopt
 from metaopt import MetaoptError, baselines
@@ -18,7 +21,12 @@ from metaopt import MetaoptError, baselines
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from metaopt.torch import Optimizer, _tensors  # noqa: E402
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (  # noqa: E402
+    checkpoint_wrapper,
+)
+from torch.nn.utils import prune  # noqa: E402
+
+from metaopt.torch import Optimizer  # noqa: E402
 
 
 def mlp(dtype=torch.float32):
@@ -95,9 +103,8 @@ def test_momentum_takes_pytorchs_steps(dtype, tolerance):
         Polyak,
         lambda: baselines.Muon(0.02),
         pytest.param(metaopt.pretrained, marks=pytest.mark.slow),
-        pytest.param(lambda: baselines.SOAP(0.01), marks=pytest.mark.slow),
     ],
-    ids=["polyak", "muon", "pretrained", "soap"],
+    ids=["polyak", "muon", "pretrained"],
 )
 def test_steps_equal_those_in_jax_and_continue_exactly(make):
     model, opt = mlp(), make()
@@ -119,42 +126,6 @@ def test_steps_equal_those_in_jax_and_continue_exactly(make):
     twin.load_state_dict(saved[0])
     resumed.load_state_dict(saved[1])
     assert_equal(train(twin, resumed), train(model, optimizer))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_weights_step_as_in_jax_and_keep_float32_state(dtype):
-    model = mlp(dtype)
-    params = {name: np.array(_tensors.lend(p)) for name, p in model.named_parameters()}
-    loss_of(model).backward()
-    grads = {name: np.stack([_tensors.lend(p.grad)] * 3) for name, p in model.named_parameters()}
-    optimizer = Optimizer(model, opt := baselines.Adam(0.01))
-    for _ in range(3):
-        optimizer.step()
-    expected = jax.tree.map(lambda x: np.float32(x[-1]), trajectory(opt, params, grads))
-    assert_equal(weights(model), expected)
-    assert model[0].weight.dtype == dtype
-    optimizer.load_state_dict(optimizer.state_dict())
-    state = optimizer.state_dict()["metaopt"]["runs"][0]["state"]
-    assert {tensor.dtype for tensor in state.values()} == {torch.float32, torch.int32}
-
-
-def test_a_step_copies_no_weights_and_alternates_between_two_buffers():
-    model = mlp()
-    optimizer, weight, addresses = Optimizer(model, adamw()), model[0].weight, []
-    for _ in range(6):
-        train(model, optimizer, 1)
-        addresses.append(weight.data_ptr())
-    assert addresses[0] != addresses[1] and addresses == addresses[:2] * 3
-    assert jax.device_put(_tensors.lend(weight)).unsafe_buffer_pointer() == weight.data_ptr()
-
-
-def test_memory_that_a_parameter_has_left_is_not_reused_while_it_is_held():
-    model = mlp()
-    optimizer = Optimizer(model, adamw())
-    expected = train(model, optimizer)["0.weight"]
-    backup, model[0].weight.data = model[0].weight.data, model[0].weight.data.clone()
-    train(model, optimizer)
-    assert_equal(backup.numpy(), expected)
 
 
 def test_views_and_unusual_memory_stay_in_place():
@@ -223,8 +194,8 @@ def test_frozen_parameters_have_no_state_and_start_afresh_when_unfrozen():
         ours[0].requires_grad_(is_trained)
         theirs[0].requires_grad_(is_trained)
         assert_close(train(ours, optimizer), train(theirs, reference))
-        saved = optimizer.state_dict()["metaopt"]["runs"]
-        assert len(saved) == runs and not any("~/0/" in path for path in saved[0]["state"])
+        assert (ours[0].weight in optimizer.state) == (runs == 2)
+        assert len({int(entry["run"]) for entry in optimizer.state.values()}) == runs
 
 
 def test_tied_weights_and_sparse_gradients():
@@ -368,9 +339,159 @@ def test_averaged_weights_are_lent_and_taken_back():
             with pytest.raises(MetaoptError, match="inside averaged"):
                 optimizer.step()
         assert_equal(weights(model), trained)
-    optimizer.param_groups[0]["lr"] /= 2
-    with pytest.raises(MetaoptError, match="averages its own steps"):
-        optimizer.step()
+        optimizer.param_groups[0]["lr"] /= 2  # the average must follow the scaled steps
+
+
+def test_eval_and_train_work_as_in_the_schedulefree_package():
+    schedulefree = pytest.importorskip("schedulefree")
+    ours, theirs = mlp(), mlp()
+    optimizer = Optimizer(ours, baselines.ScheduleFreeAdamW(0.03, 0.9, 0.99))
+    reference = schedulefree.AdamWScheduleFree(theirs.parameters(), 0.03, (0.9, 0.99))
+    for _ in range(2):
+        reference.train()
+        optimizer.train()
+        assert_close(train(ours, optimizer), train(theirs, reference), atol=1e-5)
+        for each in optimizer, reference, optimizer:
+            each.eval()
+        assert_close(weights(ours), weights(theirs), atol=1e-5)
+    with pytest.raises(MetaoptError, match=r"optimizer.train\(\)"):
+        train(ours, optimizer)
+
+
+@pytest.mark.parametrize("how", ["averaged", "averaged, optimizer first", "eval"])
+def test_a_checkpoint_at_the_average_resumes_exactly(how):
+    model, twin = mlp(), mlp()
+    optimizer, resumed = (Optimizer(m, baselines.ScheduleFreeAdamW(0.03)) for m in (model, twin))
+    train(model, optimizer, 5)
+    if how == "eval":
+        optimizer.eval()
+    with contextlib.nullcontext() if how == "eval" else optimizer.averaged():
+        saved, average = (
+            through_a_file([model.state_dict(), optimizer.state_dict()]),
+            weights(model),
+        )
+    for part, state in list(zip((twin, resumed), saved, strict=True))[:: -1 if "," in how else 1]:
+        part.load_state_dict(state)
+    if how == "eval":
+        assert_equal(weights(twin), average)
+        optimizer.train()
+        resumed.train()
+    assert_equal(train(twin, resumed), train(model, optimizer))
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("flat", [False, True])
+def test_distributed_checkpoints_helpers_take_no_step_and_lose_no_state(steps, flat):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    def make(model):
+        return model, Optimizer(model, baselines.EMA(adamw()))
+
+    options, first = dcp.StateDictOptions(flatten_optimizer_state_dict=flat), make(mlp())
+    train(*first, steps)
+    first[1].zero_grad()
+    saved = dcp.get_optimizer_state_dict(*first, options=options)
+    second = make(copy.deepcopy(first[0]))
+    assert dcp.get_optimizer_state_dict(*second, options=options).keys() == saved.keys()
+    dcp.set_optimizer_state_dict(*second, saved, options=options)
+    expected = train(*make(mlp()), steps + 3)
+    assert_equal([train(*first), train(*second)], [expected] * 2)
+
+
+ACCUMULATORS = {
+    "ours": lambda: baselines.Accumulate(baselines.SGDM(0.1, 0.9), 2),
+    "optax": lambda: baselines.OptaxOptimizer(optax.MultiSteps(optax.sgd(0.1, 0.9), 2)),
+    "in a group": lambda: baselines.Groups(baselines.SGD(0.0), {"*": ACCUMULATORS["ours"]()}),
+}
+
+
+@pytest.mark.parametrize("name", ACCUMULATORS)
+def test_a_parameter_that_some_microbatches_skip_steps_by_their_mean(name):
+    def model():
+        return nn.ParameterList([torch.ones(1, 2), torch.ones(1, 3)])
+
+    ours, theirs = model(), model()
+    optimizer = Optimizer(ours, ACCUMULATORS[name]())
+    reference = torch.optim.SGD(theirs.parameters(), 0.1, 0.9)
+    for window in (0, 1), (1, 1), (1, 0), (0, 0), (0, 1):
+        reference.zero_grad()
+        for used in window:
+            train(ours, optimizer, 1, lambda model, used=used: model[used].square().sum())
+            (theirs[used].square().sum() / 2).backward()
+        reference.step()
+        assert_close(weights(ours), weights(theirs), atol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda opt: opt, baselines.ZeroNans])
+def test_an_average_goes_on_towards_a_parameter_that_rests(wrap):
+    model = mlp()
+    optimizer = Optimizer(model, wrap(baselines.EMA(baselines.SGDM(0.1), 0.5)))
+    average = weights(model)
+    for loss_fn in [loss_of, *[lambda model: model[0].weight.square().sum()] * 2, loss_of]:
+        trained = train(model, optimizer, 1, loss_fn)
+        average = jax.tree.map(lambda x, p: (x + p) / 2, average, trained)
+    with optimizer.averaged():
+        assert_close(weights(model), average)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_weights_lose_no_step_to_rounding_and_resume_exactly(dtype):
+    def make():
+        model = nn.ParameterList([torch.ones(2, dtype=dtype)])
+        return model, Optimizer(model, baselines.Adam(1e-4))
+
+    def total(model):
+        return model[0].sum()
+
+    first, second = make(), make()
+    train(*first, 125, total)
+    for part, source in zip(second, first, strict=True):
+        part.load_state_dict(through_a_file(source.state_dict()))
+    assert_equal(train(*second, 125, total), train(*first, 125, total))
+    assert first[0][0].dtype == dtype and first[0][0][0] == torch.tensor(0.975).to(dtype)
+
+
+def test_float32_weights_have_the_state_of_pytorchs_adamw_and_no_more():
+    model = mlp()
+    train(model, optimizer := Optimizer(model, adamw()), 1)
+    for param in model.parameters():
+        assert [x.shape for x in optimizer.state[param].values() if x.ndim] == [param.shape] * 2
+
+
+def test_an_open_ended_run_goes_on_learning():
+    model = nn.ParameterList([torch.zeros(1)])
+    decaying = baselines.SGD(baselines.schedules.WarmupLinear(1.0))
+    optimizer = Optimizer(model, decaying, math.inf)
+    before = train(model, optimizer, 1100, lambda model: model[0].sum())["0"]
+    step = train(model, optimizer, 1, lambda model: model[0].sum())["0"] - before
+    assert -0.6 < step < -0.5
+
+
+def reading(model):
+    rows = [re.split(r"\s{2,}", row) for row in Optimizer(model, adamw()).describe().splitlines()]
+    return sorted(tuple(row[3:5]) for row in rows[1:] if row[3] != "vector")
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.parametrizations.weight_norm,
+        nn.utils.parametrizations.spectral_norm,
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        lambda layer: prune.identity(layer, "weight"),
+        lambda layer: checkpoint_wrapper(nn.utils.parametrizations.weight_norm(layer)),
+        lambda layer: torch.compile(layer, backend="eager"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*")
+def test_roles_survive_whatever_wraps_a_module(wrap):
+    def model(wrap):
+        layers = {"table": nn.Embedding(9, 8), "up": nn.ConvTranspose1d(6, 4, 3)}
+        layers |= {"mix": nn.Linear(3, 5), "lm_head": nn.Linear(4, 9)}
+        return nn.ModuleDict({name: wrap(layer) for name, layer in layers.items()})
+
+    assert reading(model(wrap)) == reading(model(lambda layer: layer))
 
 
 def loaded(model, source):
@@ -378,8 +499,8 @@ def loaded(model, source):
     Optimizer(model, adamw()).load_state_dict(source.state_dict())
 
 
-def with_setting(model, **settings):
-    optimizer = Optimizer(model, adamw())
+def with_setting(model, opt=None, **settings):
+    optimizer = Optimizer(model, opt or adamw())
     optimizer.param_groups[0].update(settings)
     optimizer.step()
 
@@ -400,17 +521,17 @@ def split(model):
         (lambda m: Optimizer(m.parameters(), adamw()), "Module itself"),
         (lambda m: Optimizer(m, "adamw"), "must be a base.Optimizer"),
         (lambda m: Optimizer(m[1], adamw()), "no parameters"),
-        (lambda m: Optimizer(m, baselines.HeavyBall(0.1)), "num_steps"),
+        (lambda m: Optimizer(m, baselines.HeavyBall(0.1)).step(), "num_steps"),
         (lambda m: Optimizer(m, Polyak()).step(), "needs the loss"),
         (lambda m: Optimizer(m, Polyak()).step(loss=torch.ones(2)), "one number"),
         (lambda m: Optimizer(m, adamw()).step(loss_of(m)), r"step\(loss=...\)"),
         (lambda m: Optimizer(m, baselines.SAM(0.1)).step(), "closure"),
         (lambda m: Optimizer(m, adamw()).add_param_group({"params": []}), "Groups"),
         (lambda m: Optimizer(m, adamw(), layout=metaopt.Layout(heads=["x"])).step(), "matches no"),
-        (lambda m: Optimizer(m.to("meta"), adamw()).step(), "only cpu and cuda"),
+        (lambda m: with_setting(m, baselines.ScheduleFreeAdamW(0.1), lr=1), "averages its own"),
         (lambda m: Optimizer(split(m), adamw()).step(), "both cpu and meta"),
         (lambda m: Optimizer(overlapping(m), adamw()).step(), "share their memory"),
-        (lambda m: with_setting(m, weight_decay=0.1), "Give weight_decay to opt"),
+        (lambda m: with_setting(m, weight_decay=0.2), "Give weight_decay to opt"),
         (lambda m: with_setting(m, lr=-1.0), "lr must be"),
         (lambda m: loaded(m, torch_adamw(m)), "not made by"),
         (lambda m: loaded(m, Optimizer(m, baselines.SGDM(0.1))), "does not fit AdamW"),
@@ -419,14 +540,6 @@ def split(model):
 def test_mistakes_are_named(action, message):
     with pytest.raises(MetaoptError, match=message):
         action(mlp())
-
-
-def test_a_gpu_that_jax_lacks_is_named():
-    class Elsewhere:
-        device = torch.device("cuda", 99)
-
-    with pytest.raises(MetaoptError, match="cuda:99, which JAX does not have"):
-        _tensors.jax_device([Elsewhere()])
 
 
 def test_replicas_see_one_loss(monkeypatch):
@@ -444,12 +557,12 @@ def test_replicas_see_one_loss(monkeypatch):
 
 
 @pytest.mark.slow
-def test_only_the_bridge_needs_torch_and_turns_preallocation_off():
+def test_only_the_bridge_needs_torch_and_keeps_jax_off_the_cards():
     program = """
-import os, sys
-import metaopt
+import sys
+import jax, metaopt
 metaopt.pretrained
-assert "torch" not in sys.modules and "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+assert "torch" not in sys.modules and not jax.config.jax_platforms
 sys.modules["torch"] = None
 try:
     import metaopt.torch
@@ -457,8 +570,8 @@ except ImportError as error:
     print(error)
 del sys.modules["torch"]
 import metaopt.torch
-assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+assert jax.config.jax_platforms == "cpu"
 """
-    environment = {k: v for k, v in os.environ.items() if k != "XLA_PYTHON_CLIENT_PREALLOCATE"}
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_PLATFORMS"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert "needs PyTorch" in printed

@@ -1,7 +1,8 @@
 """Any optimizer in a PyTorch training loop."""
 
 import importlib.util
-import os
+
+import jax
 
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
@@ -9,9 +10,10 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
+# JAX only traces here. Left to itself, it would open every card in every process.
+if not jax.config.jax_platforms:
+    jax.config.update("jax_platforms", "cpu")
+
 from metaopt.torch._optimizer import Optimizer
 
 __all__ = ["Optimizer"]
-
-# JAX reads this when it makes its first array. Without it, JAX takes 75% of each GPU from PyTorch.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -1,38 +1,48 @@
 """`torch.optim.Optimizer`'s interface, around runs of a `base.Optimizer`."""
 
 import contextlib
+import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from metaopt import base
-from metaopt._util.errors import MetaoptError, check_non_negative
+from metaopt._rules import shell
+from metaopt._rules.facts import Facts
+from metaopt._util.errors import MetaoptError, check_non_negative, check_positive
 from metaopt.baselines.wrappers import Wrapper
 from metaopt.layout import Layout
-from metaopt.torch import _modules
-from metaopt.torch._run import Run, Saved, placement
+from metaopt.torch import _checkpoints, _modules, _tensors, _trainers
+from metaopt.torch._modules import Params
+from metaopt.torch._rule import OPEN_ENDED, beneath_averages
+from metaopt.torch._run import Run
 
-Loss = torch.Tensor | float
+Loss = Tensor | float
 
-_FORMAT_VERSION = 1
-# What PyTorch's own optimizers read from a group, and a loop may try to set.
-_FOREIGN_SETTINGS = {"betas", "eps", "momentum", "weight_decay"}
+# PyTorch's own optimizers read these from a group, so a loop may try to set them.
+_FOREIGN_SETTINGS = ("betas", "eps", "momentum", "weight_decay")
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Trains a PyTorch model with any `base.Optimizer`, whose jitted update reads its tensors.
+    """Trains a PyTorch model with any `base.Optimizer`, as PyTorch's own operations.
+
+    JAX traces the update once, on the CPU. Each step then runs on the parameters' device, and the
+    state is in `optimizer.state`. Inside Hugging Face's `Trainer` or Lightning's, the trainer
+    supplies the length of the run, the epochs and the loss.
 
     `param_groups[0]["lr"]` starts at `opt`'s learning rate, or at 1 if `opt` has a schedule or no
     rate. Changing it, as a scheduler does, scales the step in proportion.
 
     Args:
         model: Its parameters that require a gradient are trained, and its modules give the layout.
+            Pass a `DistributedDataParallel` itself, and its processes share the matrix products.
         opt: A hand-designed or learned optimizer.
-        num_steps: How often `step` will be called, if `opt` needs to know.
+        num_steps: How often `step` will be called, if `opt` needs to know. With `math.inf`, `opt`
+            is told 1,000 steps at first, and later twice the steps so far.
         layout: What the modules cannot tell, such as the head or a tensor of stacked experts.
 
     Examples:
@@ -52,9 +62,10 @@ class Optimizer(torch.optim.Optimizer):
         self,
         model: nn.Module,
         opt: base.Optimizer,
-        num_steps: int | None = None,
+        num_steps: float | None = None,
         layout: Layout | None = None,
     ) -> None:
+        model = _trainers.model_behind(model)
         if not isinstance(model, nn.Module):
             raise MetaoptError(
                 "Pass the torch.nn.Module itself, since its modules give the layout; got a "
@@ -64,26 +75,34 @@ class Optimizer(torch.optim.Optimizer):
             raise MetaoptError(
                 f"opt must be a base.Optimizer, such as metaopt.pretrained(); got {opt!r}."
             )
-        base.as_optax(opt, num_steps, layout)  # checks both
+        if num_steps is not None and num_steps != math.inf:
+            check_positive("num_steps", num_steps)
+        shell.check_layout(layout)
         if not list(model.parameters()):
             raise MetaoptError(f"{type(model).__name__} has no parameters.")
-        self._model, self._opt, self._num_steps = _modules.unwrap(model), opt, num_steps
-        self._layout = layout or Layout()
-        self._steps = 0
+        self._model, self._opt, self._layout = _modules.unwrap(model), opt, layout or Layout()
+        self._num_steps = num_steps
         self._runs: list[Run] = []
-        # A copy's runs wait here for its first step, since its model may not be whole yet.
-        self._saved: list[Saved] = []
-        self._is_averaged = False
-        super().__init__(model.parameters(), {"lr": _own_rate(opt)})
+        self._host = _trainers.Host(wrapped_model=model)
+        self._rate = _own_setting(opt, "learning_rate") or 1.0
+        defaults = {"lr": self._rate, "weight_decay": _own_setting(opt, "weight_decay")}
+        super().__init__(model.parameters(), defaults | _checkpoints.PROGRESS)
+        self._publish()
+        _trainers.join()
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = "_model", "_opt", "_layout", "_num_steps", "_runs", "_rate"
+        own = {name: getattr(self, name) for name in names}
+        return super().__getstate__() | own | {"_host": _trainers.Host(facts=self._host.facts)}
 
     def describe(self) -> str:
-        """The table of `Layout.describe`: how the optimizer reads each parameter."""
+        """Returns the table of `Layout.describe`: how the optimizer reads each parameter."""
         params = _modules.parameters(self._model)
         layout = _modules.layout(self._model, params, self._layout)
         return layout.describe(_modules.shapes(params))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Refused: there is one group, which follows the model."""
+        """Refuses a second group, since the only one follows the model."""
         if self.param_groups:
             raise MetaoptError(
                 "This optimizer trains every parameter of its model that requires a gradient, even "
@@ -93,162 +112,300 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Resets the gradients of the model's parameters."""
-        self.param_groups[0]["params"] = list(self._model.parameters())
+        if self.param_groups[0]["mode"] == "reloaded":
+            self._set_mode("train")
         super().zero_grad(set_to_none)
+        self._model.zero_grad(set_to_none)  # it may have new parameters
 
-    @torch.compiler.disable
     def step(  # type: ignore[override]
         self, closure: Callable[[], Loss] | None = None, *, loss: Loss | None = None
     ) -> Loss | None:
         """Takes one step, and returns the loss.
 
         Args:
-            closure: Zeroes the gradients, computes the loss, calls `backward` and returns the
-                loss. SAM needs it, and calls it twice.
+            closure: A function that zeroes the gradients, computes the loss, calls `backward` and
+                returns the loss. SAM needs it, and calls it twice.
             loss: The loss of this batch, for an optimizer that reads it, if there is no closure.
         """
-        scale = self._scale()
-        if self._is_averaged:
-            raise MetaoptError("step was called inside averaged(): the step would be undone.")
         if closure is None and self._opt.gradients_per_step > 1:
             raise MetaoptError(f"{self._opt.name} takes a second gradient: call step(closure).")
         if closure is not None and not callable(closure):
             raise MetaoptError("step's first argument is a closure. Pass a loss as step(loss=...).")
         again = self._repeater(closure)
+        value = loss
         if closure is not None:
             with torch.enable_grad():
                 returned = closure()
             loss = returned if loss is None else loss
-        value = self._value(loss) if self._opt.needs_loss else None
-        self._follow_model()
-        for update in [run.prepare(value, scale, again) for run in self._runs]:
-            update()
-        self._steps += 1
+        with torch.no_grad():
+            if self._opt.needs_loss:
+                value = self._mean_loss(self._host.take_loss(loss) if value is None else value)
+            _get_ready(self)
+            scale, updates = self._scale(), []
+            if any(p.grad is not None for run in self._runs for p in run.params.values()):
+                for run in self._runs:
+                    if any(p.requires_grad or p.grad is not None for p in run.params.values()):
+                        updates.append(
+                            run.prepare(value if self._opt.needs_loss else None, scale, again)
+                        )
+            for update in updates:
+                update()
         return loss
+
+    def eval(self) -> None:
+        """Puts the weights to evaluate in the model: schedule-free's or EMA's average, if any."""
+        if self._opt.averages_params and self.param_groups[0]["mode"] != "averaged":
+            self._set_mode("eval")
+
+    def train(self) -> None:
+        """Puts the trained weights back in the model, after `eval`."""
+        _trainers.join(is_training=True)
+        self._set_mode("train")
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Inside it the model holds the weights to evaluate: schedule-free's or EMA's average."""
-        with contextlib.ExitStack() as stack:
-            if self._opt.averages_params and self._steps and not self._is_averaged:
-                self._follow_model()
-                for run in self._runs:
-                    stack.enter_context(run.averaged())
-            stack.callback(setattr, self, "_is_averaged", self._is_averaged)
-            self._is_averaged = True
+        """Does what `eval` does, for the length of a `with` block."""
+        before = self.param_groups[0]["mode"]
+        self._set_mode("averaged")
+        try:
             yield
+        finally:
+            self._set_mode("train" if before == "reloaded" else before)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, on the CPU, which `torch.load(weights_only=True)` can read."""
-        packed = super().state_dict()
-        own = {"version": _FORMAT_VERSION, "steps": self._steps, "runs": self._save_runs()}
-        return packed | {"metaopt": own}
+        """Returns a copy of the state, which `torch.load(weights_only=True)` can read.
+
+        The copy is on the CPU, unless `torch.distributed` is in use.
+        """
+        _trainers.join()
+        params = self._follow_model()
+        trained = {path: param for path, param in params.items() if param.requires_grad}
+        # A distributed checkpoint loads only into tensors that the `state_dict` has already.
+        if trained and not self._runs and not _trainers.is_preparing():
+            blank = self._new_run(trained)
+            blank.allocate(number=-1)
+            self.state.update({trained[path]: entry for path, entry in blank.state.items()})
+
+        def copy(_: object, packed: dict[str, Any]) -> dict[str, Any]:
+            return _checkpoints.copied(packed, list(params.values()))
+
+        with self.register_state_dict_post_hook(copy, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continues from a `state_dict`. One that does not fit changes nothing."""
-        own = state_dict.get("metaopt")
-        if own is None:
-            raise MetaoptError("This state_dict was not made by a metaopt.torch.Optimizer.")
-        if own["version"] > _FORMAT_VERSION:
-            raise MetaoptError(f"This state_dict has format {own['version']}: upgrade metaopt.")
-        runs = [self._restore(saved) for saved in own["runs"]]
-        super().load_state_dict(state_dict)
-        self._steps, self._runs, self._saved = own["steps"], runs, []
+        params, runs = self._follow_model(), []
 
-    def __getstate__(self) -> dict[str, Any]:
-        names = "_model", "_opt", "_num_steps", "_layout", "_steps"
-        own = {"_runs": [], "_saved": self._save_runs(), "_is_averaged": False}
-        return super().__getstate__() | {name: getattr(self, name) for name in names} | own
+        def read(_: object, packed: dict[str, Any]) -> dict[str, Any]:
+            group, loaded = _checkpoints.read(packed, params, self._new_run)
+            runs.extend(loaded)
+            own = {
+                "params": list(range(len(params))),
+                "weight_decay": self.defaults["weight_decay"],
+            }
+            return {"state": {}, "param_groups": [group | own]}
 
-    def _save_runs(self) -> list[Saved]:
-        return self._saved + [run.save() for run in self._runs]
+        def take(_: object) -> None:
+            self._runs[:] = runs
+            self._publish()
+            if self.param_groups[0]["mode"] == "reloaded":
+                for run in self._averaging_runs():
+                    run.use_trained()
 
-    def _restore(self, saved: Saved) -> Run:
-        params = _modules.parameters(self._model)
-        for path, shape in saved["shapes"].items():
-            if path not in params or params[path].shape != shape:
-                raise MetaoptError(
-                    f"The optimizer's state is for a parameter {path} of shape {shape}, which the "
-                    "model does not have. Make a new optimizer."
-                )
-        own = {path: params[path] for path in saved["shapes"]}
-        run = Run(self._model, own, self._opt, self._num_steps, self._layout)
-        run.load(saved)
-        return run
+        # As hooks, these run after and before the user's own, and PyTorch casts no state.
+        with (
+            torch.no_grad(),
+            self.register_load_state_dict_pre_hook(read),
+            self.register_load_state_dict_post_hook(take, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
-    def _follow_model(self) -> None:
-        """Catches up with parameters that were moved, cast, replaced, unfrozen or added."""
+    @property
+    def _takes_schedules(self) -> bool:
+        """Whether `opt` has a constant rate, which it expects a scheduler to lower."""
+        is_constant = _own_setting(self._opt, "learning_rate") and not self._opt.needs_num_steps
+        return bool(is_constant) and not beneath_averages(self._opt).averages_params
+
+    def _plan(self, total: float, done: int, epochs: float | None) -> None:
+        """Takes the length of the run from a trainer, unless the user has stated one."""
+        self._host.facts = None if epochs is None else Facts(epochs=float(epochs))
+        group = self.param_groups[0]
+        self._host.steps_left = left = total - done
+        if self._num_steps is None and (group["planned_steps"] not in (0, total) or not done):
+            for run in self._runs:
+                run.plan(OPEN_ENDED if left == math.inf else run.steps + max(int(left), 1))
+        group["planned_steps"] = total
+
+    def _averaging_runs(self) -> list[Run]:
+        return self._runs if self._opt.averages_params else []
+
+    @torch.no_grad()
+    def _set_mode(self, mode: str) -> None:
+        """Puts the weights of a mode in the model. `_checkpoints.PROGRESS` explains the modes."""
+        group = self.param_groups[0]
+        if group["mode"] != mode and self._opt.averages_params:
+            self._follow_model()
+            for run in self._runs:
+                if group["mode"] != "train" and (mode == "train" or group["mode"] == "reloaded"):
+                    if group["mode"] != "reloaded" or not run.holds_trained():
+                        run.use_trained()
+                    run.forget_trained()
+                if mode != "train" and group["mode"] in ("train", "reloaded"):
+                    run.use_average()
+        group["mode"] = mode
+
+    def _new_run(self, params: Params, through_wrappers: bool | None = None) -> Run:
+        if through_wrappers is None:
+            through_wrappers = self.param_groups[0]["reads_through_wrappers"]
+        layout = _modules.layout(self._model, params, self._layout, through_wrappers)
+        return Run(self._opt, params, list(_modules.parameters(self._model)), layout)
+
+    def _publish(self) -> None:
+        """Makes `state` show the runs. It is never empty, or PyTorch would step to fill it."""
+        self.state.clear()
+        for run in self._runs:
+            self.state.update({run.params[path]: entry for path, entry in run.state.items()})
+        if not self._runs:
+            waiting = (param for param in self.param_groups[0]["params"] if param.requires_grad)
+            self.state.update({param: {"run": torch.tensor(-1)} for param in waiting})
+
+    def _follow_model(self) -> dict[str, nn.Parameter]:
+        """Catches up with parameters that were moved, cast or replaced, and returns them all."""
+        _tensors.reshard(self._model)
         params = _modules.parameters(self._model)
         self.param_groups[0]["params"] = list(params.values())
-        self._runs, self._saved = self._runs + list(map(self._restore, self._saved)), []
-        for index, run in enumerate(self._runs):
-            now = {path: params[path] for path in run.params if path in params}
-            if placement(now) == run.placement:
+        if not self.state:  # the user has cleared it, to start again
+            self._runs.clear()
+        has_changed = not self._runs
+        for number, run in enumerate(self._runs):
+            shapes = {
+                path: tuple(at[0]) for path, at in zip(run.params, run.signature, strict=True)
+            }
+            now = _checkpoints.matching(params, shapes)
+            has_changed |= any(now[path] is not param for path, param in run.params.items())
+            if list(map(_tensors.signature, now.values())) == run.signature:
                 run.params = now
-            else:
-                self._runs[index] = self._restore(run.save())
+                continue
+            self._runs[number], has_changed = self._new_run(now), True
+            self._runs[number].load(number, run.state)
+            if self._opt.averages_params and self.param_groups[0]["mode"] != "train":
+                self._runs[number].load_trained(run.state)
+        if has_changed:
+            self._publish()
+        return params
+
+    def _get_ready(self) -> None:
+        """Checks that a step may be taken, and starts a run for the parameters that have none."""
+        params, mode = self._follow_model(), self.param_groups[0]["mode"]
+        if mode == "reloaded" and all(run.holds_trained() for run in self._averaging_runs()):
+            self._set_mode("train")
+        elif mode == "averaged":
+            raise MetaoptError("step was called inside averaged(): the step would be undone.")
+        elif mode != "train":
+            raise MetaoptError(
+                "The model holds its averaged weights. Call optimizer.train() before it runs."
+            )
         known = {path for run in self._runs for path in run.params}
         if new := {path: p for path, p in params.items() if p.requires_grad and path not in known}:
-            left = self._num_steps and max(self._num_steps - self._steps, 1)
-            self._runs.append(Run(self._model, new, self._opt, left, self._layout))
+            run = self._new_run(new)
+            run.start(len(self._runs), self._steps_left(), self._host.facts)
+            self._runs.append(run)
+            self._publish()
+        replicas = _tensors.replicas(self._host.wrapped_model)
+        for run in self._runs:
+            run.replicas = replicas
 
-    def _scale(self) -> float:
+    def _steps_left(self) -> int:
+        if self._runs:
+            left = [max(run.num_steps - run.steps, 1) for run in self._runs if run.num_steps]
+            return min(left, default=OPEN_ENDED)
+        stated = self._host.steps_left if self._num_steps is None else self._num_steps
+        if stated is None and self._opt.needs_num_steps:
+            raise MetaoptError(f"{self._opt.name} needs the length of the run: pass num_steps=...")
+        return OPEN_ENDED if stated is None or stated == math.inf else max(int(stated), 1)
+
+    def _scale(self) -> Tensor | float:
         group = self.param_groups[0]
-        if foreign := sorted(_FOREIGN_SETTINGS & group.keys()):
-            raise MetaoptError(f"Only lr can be set in param_groups. Give {foreign[0]} to opt.")
-        check_non_negative("lr", group["lr"])
-        scale = float(group["lr"]) / _own_rate(self._opt)
-        if scale != 1 and self._opt.averages_params:
+        for name in _FOREIGN_SETTINGS:
+            if name in group and group[name] != self.defaults.get(name):
+                raise MetaoptError(f"Only lr can be set in param_groups. Give {name} to opt.")
+        if not (isinstance(group["lr"], Tensor) or torch.compiler.is_compiling()):
+            check_non_negative("lr", group["lr"])
+        if beneath_averages(self._opt).averages_params and group["lr"] != self._rate:
             raise MetaoptError(
                 f"{self._opt.name} averages its own steps, so lr cannot be changed from outside. "
                 "Give it one of metaopt's schedules in place of the scheduler."
             )
-        return scale
+        scale = group["lr"] / self._rate
+        return scale.reshape(()) if isinstance(scale, Tensor) else scale
 
-    def _value(self, loss: Loss | None) -> float:
+    def _mean_loss(self, loss: Loss | None) -> Tensor:
         if loss is None:
             raise MetaoptError(
                 f"{self._opt.name} needs the loss: call step(loss=loss), or step(closure) with a "
                 "closure that returns it."
             )
-        value = torch.as_tensor(loss, dtype=torch.float64).detach()
+        value = loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
         if value.numel() != 1:
             raise MetaoptError(f"The loss must be one number; got the shape {tuple(value.shape)}.")
-        if dist.is_available() and dist.is_initialized():  # or the replicas would drift apart
-            value = value.to(self.param_groups[0]["params"][0].device) / dist.get_world_size()
+        value = _tensors.local(value).reshape(())
+        if _tensors.is_distributed():  # or the processes would drift apart
+            device = self.param_groups[0]["params"][0].device
+            value = value.to(device, torch.promote_types(value.dtype, torch.float32))
+            value = value / dist.get_world_size()
             dist.all_reduce(value)
-        return value.item()
+        return value
 
     def _repeater(self, closure: Callable[[], Loss] | None) -> Callable[[], Any]:
         """Repeats the coming call of the closure, with its dropout, and leaves no trace of that."""
         if closure is None or self._opt.gradients_per_step == 1:
             return contextlib.nullcontext
-        on_cpu = torch.get_rng_state()
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        device = self.param_groups[0]["params"][0].device
+        rewind = _random_state(device)
 
         @contextlib.contextmanager
         def again() -> Iterator[None]:
             grads = {param: param.grad for param in self._model.parameters()}
             buffers = {buffer: buffer.clone() for buffer in self._model.buffers()}
+            resume = _random_state(device)
             self.zero_grad()
             try:
-                with torch.random.fork_rng(range(len(on_gpus))), torch.enable_grad():
-                    torch.set_rng_state(on_cpu)
-                    torch.cuda.set_rng_state_all(on_gpus)
+                rewind()
+                with torch.enable_grad():
                     closure()
                 yield
             finally:
+                resume()
                 for param, grad in grads.items():
                     param.grad = grad
-                for buffer, before in buffers.items():
-                    buffer.detach().copy_(before)
+                for buffer, values in buffers.items():
+                    buffer.detach().copy_(values)
 
         return again
 
 
-def _own_rate(opt: base.Optimizer) -> float:
-    """The learning rate, if that is a positive number; else 1."""
+@torch.compiler.assume_constant_result  # so it runs while `torch.compile` traces, and not after
+def _get_ready(optimizer: Optimizer) -> bool:
+    optimizer._get_ready()
+    return True
+
+
+def _random_state(device: torch.device) -> Callable[[], None]:
+    """Returns a function that brings the random generators back to where they are now."""
+    on_cpu, module = torch.get_rng_state(), torch.get_device_module(device)
+    on_device = None if device.type == "cpu" else module.get_rng_state(device)
+
+    def restore() -> None:
+        torch.set_rng_state(on_cpu)
+        if on_device is not None:
+            module.set_rng_state(on_device, device)
+
+    return restore
+
+
+def _own_setting(opt: base.Optimizer, name: str) -> float:
+    """Returns a setting of the innermost optimizer if that is a number, and else 0."""
     if isinstance(opt, Wrapper):
-        return _own_rate(opt.optimizer)
-    rate = getattr(opt, "learning_rate", None)
-    return float(rate) if isinstance(rate, numbers.Real) and float(rate) > 0 else 1.0
+        return _own_setting(opt.optimizer, name)
+    value = getattr(opt, name, None)
+    return float(value) if isinstance(value, numbers.Real) else 0.0

@@ -1,220 +1,259 @@
-"""One run of an optimizer over a fixed set of parameters: its state, and its jitted update."""
+"""One run of an optimizer over a fixed set of parameters: its state, and its translated step."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypedDict
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 
-from metaopt._cpu import route
-from metaopt._util import trees
+from metaopt._rules.facts import Facts
 from metaopt._util.errors import MetaoptError
-from metaopt._util.trees import Tree
-from metaopt.base import Optimizer, OptState
-from metaopt.baselines.scaled import Scaled
-from metaopt.layout import Layout
+from metaopt.base import Optimizer
+from metaopt.layout import Layout, read
 from metaopt.torch import _modules, _tensors
+from metaopt.torch._modules import Params
+from metaopt.torch._rule import MASTER, OPEN_ENDED, Inputs, Leaf, Rule
+from metaopt.torch._translation import kernels
+from metaopt.torch._translation.program import Argument, translate
 
-Params = Mapping[str, nn.Parameter]
+State = dict[str, dict[str, Tensor]]
+"""For each parameter's path, its entry in `optimizer.state`."""
 
-
-class Saved(TypedDict):
-    """A run in types that `torch.load(weights_only=True)` accepts."""
-
-    shapes: dict[str, tuple[int, ...]]
-    """Of the parameters, by path."""
-    state: dict[str, torch.Tensor]
-    """The optimizer's state, by path."""
-
-
-class Inputs(NamedTuple):
-    """What one update reads besides its state."""
-
-    params: Tree
-    grads: list[Tree]
-    """The gradient at `params`, then those at the other points that the rule has asked for."""
-    loss: np.floating | None
-    scale: np.floating
-    """Multiplies the step."""
-    has_grad: np.ndarray | None
-    """A flag for each parameter, or None if all have one. Traced, so any pattern is one compile."""
-
-
-def placement(params: Params) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
-    return [(param.shape, param.dtype, param.device) for param in params.values()]
+TRAINED = "trained_weights"
+"""The name under which the trained weights wait, while the model holds their average."""
 
 
 class Run:
-    """XLA never writes to memory that it does not own, so an update fills spare arrays.
+    """The state is in ordinary tensors, which a step overwrites.
 
-    A parameter that can move then takes its array, and the one that it leaves is the next spare.
-    Any other is copied into.
+    Every parameter's entry has `step`, and `run`, which numbers its run. What the rule keeps under
+    a parameter's name is in that one's entry. The rest, such as stacks, is in the first one's.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        params: Params,
-        optimizer: Optimizer,
-        num_steps: int | None,
-        declared: Layout,
+        self, opt: Optimizer, params: Params, every_path: Sequence[str], layout: Layout
     ) -> None:
-        self.params, self.placement = dict(params), placement(params)
-        self._optimizer, self._every_path = optimizer, list(_modules.parameters(model))
-        self._device = _tensors.jax_device(params.values())
-        _tensors.check_lendable(params)
-        self._is_double = any(param.dtype.to_real() == torch.float64 for param in params.values())
-        layout = _modules.layout(model, params, declared)
+        self.opt, self.params, self._every_path, self._layout = opt, params, every_path, layout
+        self.signature = list(map(_tensors.signature, params.values()))
+        self.first = next(iter(params))
+        self.state: State = {}
+        self.num_steps = OPEN_ENDED
+        self.replicas: Any = None
+        """The group of processes that have the same weights and gradients, or None."""
+        self._is_double = any(p.dtype.to_real() == torch.float64 for p in params.values())
+        self._programs: dict[Any, Callable[..., Any]] = {}
+        self._slots = [(leaf.owner or self.first, leaf.name) for leaf in self.rule.leaves]
+        self.device = self._placement.device
 
-        def init(params: Tree) -> tuple[OptState, Tree]:
-            state = Scaled(optimizer).init(params, num_steps=num_steps, layout=layout)
-            return jax.tree.map(jnp.copy, state._replace(params=None)), trees.zeros(params)
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {k: v for k, v in vars(self).items() if k not in ("rule", "_placement")}
+        return kept | {"_programs": {}, "replicas": None}
 
-        self._state, self._spare = self._commit(self._jit(init)(self._lend(params)))
-        self._held: dict[str, jax.Array] = {}
-        self._step = self._jit(self._stepped, donate_argnums=(0, 1), keep_unused=True)
-        self._next_point = self._jit(lambda state, inputs: self._update(state, inputs)[1])
-        self._average = self._jit(
-            lambda state, params: Scaled(optimizer).get_eval_params(state._replace(params=params))
-        )
+    @functools.cached_property
+    def rule(self) -> Rule:
+        with jax.enable_x64(self._is_double):
+            return Rule(self.opt, self._layout, _modules.shapes(self.params), self._every_path)
 
-    @contextlib.contextmanager
-    def _settings(self) -> Iterator[None]:
-        precision = jax.enable_x64(True) if self._is_double else contextlib.nullcontext()
-        with precision, jax.default_device(self._device):
-            yield
+    @functools.cached_property
+    def _placement(self) -> _tensors.Placement:
+        return _tensors.Placement(self.params, read(self._layout, _modules.shapes(self.params)))
 
-    def _jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        routed = route.compiled_for(self._device.platform, function)
-        return self._settings()(jax.jit(routed, **options))
+    def allocate(self, number: int) -> None:
+        """Makes a state of zeros. A `number` of -1 marks it as one that has not started."""
+        zeros = self._placement.zeros
+        shared = {name: zeros(None, (), torch.int32) for name in ("run", "step")}
+        shared["run"].fill_(number)
+        self.state = {path: dict(shared) for path in self.params}
+        self.state[self.first]["num_steps"] = zeros(None, (), torch.int32)
+        for leaf, (path, name) in zip(self.rule.leaves, self._slots, strict=True):
+            dtype = getattr(torch, leaf.like.dtype.name)
+            self.state[path][name] = zeros(leaf.owner, leaf.like.shape, dtype)
+        if self.opt.averages_params:
+            self.forget_trained()
 
-    def _commit(self, tree: Tree) -> Tree:
-        """Commits arrays to the device, so that the first step compiles what later ones run."""
-        with self._settings():
-            return jax.block_until_ready(jax.device_put(tree, self._device))
+    def start(self, number: int, num_steps: int, facts: Facts | None) -> None:
+        self.allocate(number)
+        self.plan(num_steps)
+        init = functools.partial(self.rule.init, num_steps=num_steps, facts=facts)
+        self._translate(init, self._arguments())(self._flat(self._inputs()))
 
-    def _lend(self, tensors: Mapping[str, torch.Tensor]) -> Tree:
-        with self._settings():
-            lent = {path: _tensors.lend(tensor) for path, tensor in tensors.items()}
-        return _modules.tree(lent, self._every_path)
+    def plan(self, num_steps: int) -> None:
+        self.num_steps = num_steps
+        self.state[self.first]["num_steps"].fill_(num_steps)
 
-    def _gradients(self) -> Tree:
-        def gradient(param: nn.Parameter) -> torch.Tensor:
-            if (grad := param.grad) is None:
-                return torch.zeros_like(param)
-            return grad.conj() if grad.is_complex() else grad  # JAX's is the conjugate
+    @property
+    def steps(self) -> int:
+        """The number of steps so far. Reading it waits for the device."""
+        return int(self.state[self.first]["step"])
 
-        return self._lend({path: gradient(param) for path, param in self.params.items()})
+    def load(self, number: int, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        """Copies a saved state, into this run's dtypes and onto its devices."""
 
-    def _update(self, state: OptState, inputs: Inputs) -> tuple[OptState, Tree]:
-        """The next state, and the first point whose gradient is wanted but not yet in `inputs`."""
-        known, wanted = iter(inputs.grads[1:]), []
+        def shapes(state: Mapping[str, Mapping[str, Any]]) -> set[tuple[str, str, Any]]:
+            return {
+                (path, name, tuple(getattr(tensor, "shape", ())))
+                for path, entry in state.items()
+                for name, tensor in entry.items()
+                if name not in (MASTER, TRAINED)  # a missing master restarts from its weights
+            }
 
-        def grad_fn(point: Tree) -> Tree:
-            if (grad := next(known, None)) is None:
-                wanted.append(point)
-            return inputs.grads[0] if grad is None else grad
+        self.allocate(number)
+        if misfits := sorted(shapes(saved) ^ shapes(self.state)):
+            path, name, shape = misfits[0]
+            raise MetaoptError(
+                f"The saved state does not fit {self.opt.name}: only one of them has {name} with "
+                f"the shape {shape}, under {path}. Was it made by another optimizer or another "
+                "version of pretrained, or for another model or layout?"
+            )
+        for path, entry in self.state.items():
+            for name in (
+                name for name in entry if name in saved[path] and name not in ("run", TRAINED)
+            ):
+                _tensors.fill(entry[name], saved[path][name])
+        self.num_steps = int(saved[self.first]["num_steps"])
 
-        new = Scaled(self._optimizer, inputs.scale).update(
-            state._replace(params=inputs.params),
-            inputs.grads[0],
-            loss=inputs.loss,
-            key=jax.random.fold_in(jax.random.key(0), state.iteration),
-            grad_fn=grad_fn,
-        )
-        return new, wanted[0] if wanted else None
+    def load_trained(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        for path, param in self.params.items():
+            self.state[path][TRAINED] = torch.empty_like(param.detach())
+            _tensors.fill(self.state[path][TRAINED], saved[path][TRAINED])
 
-    def _stepped(self, spare: Tree, state: OptState, inputs: Inputs) -> tuple[Tree, OptState]:
-        new, _ = self._update(state, inputs)
-        params, new = new.params, new._replace(params=None)
-        if inputs.has_grad is None:
-            return params, new
-        has_grad = dict(zip(self.params, inputs.has_grad, strict=True))
+    def use_average(self) -> None:
+        for path, param in self.params.items():
+            self.state[path][TRAINED] = param.detach().clone()
+        if "average" not in self._programs:
+            self._programs["average"] = self._translate(self.rule.average, self._arguments())
+        self._programs["average"](self._flat(self._inputs()))
 
-        def rest(path: tuple[Any, ...], after: jax.Array, before: jax.Array) -> jax.Array:
-            owners = [key.key for key in path if getattr(key, "key", None) in has_grad]
-            return jnp.where(has_grad[owners[0]], after, before) if owners else after
+    def holds_trained(self) -> bool:
+        pairs = ((param, self.state[path][TRAINED]) for path, param in self.params.items())
+        return all(torch.equal(_tensors.local(a), _tensors.local(b)) for a, b in pairs)
 
-        return params, jax.tree.map_with_path(rest, new, state)
+    def use_trained(self) -> None:
+        for path, param in self.params.items():
+            _tensors.local(param).copy_(_tensors.local(self.state[path][TRAINED]))
 
-    @contextlib.contextmanager
-    def _moved_to(self, point: Tree) -> Iterator[None]:
-        trained = {path: param.detach().clone() for path, param in self.params.items()}
-        try:
-            _tensors.copy_into(self.params.values(), [point[path] for path in self.params])
-            yield
-        finally:
-            for path, param in self.params.items():
-                param.detach().copy_(trained[path])
-
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        return self._moved_to(self._average(self._state, self._lend(self.params)))
+    def forget_trained(self) -> None:
+        """Leaves an empty tensor, since a distributed checkpoint loads only the keys it sees."""
+        for entry in self.state.values():
+            entry[TRAINED] = torch.empty(0, device=self.device)
 
     def prepare(
-        self, loss: float | None, scale: float, again: Callable[[], Any]
-    ) -> Callable[[], None]:
-        """Gathers the gradients, and returns the update. `again()` is a context with new ones."""
-        has_grad = {path: param.grad is not None for path, param in self.params.items()}
-        if not any(has_grad.values()):
-            return lambda: None
-        # Before `_lend`, whose views would count as other users of the memory.
-        moving: dict[str, nn.Parameter] = {}
-        copied: dict[str, nn.Parameter] = {}
-        for path, param in self.params.items():
-            if has_grad[path]:
-                (moving if _tensors.can_move(param) else copied)[path] = param
-        real = np.float64 if self._is_double else np.float32
-        inputs = Inputs(
-            self._lend(self.params),
-            [self._gradients()],
-            None if loss is None else real(loss),
-            real(scale),
-            None if all(has_grad.values()) else np.array(list(has_grad.values())),
+        self, loss: Tensor | None, scale: Tensor | float, again: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        """Gathers the gradients, and returns the update. Inside `again()` they are new ones."""
+        params = list(self.params.values())
+        has_grad = [param.grad is not None for param in params]
+        real = torch.float64 if self._is_double else torch.float32
+        inputs = self._inputs()._replace(
+            step=self.state[self.first]["step"],
+            num_steps=self.state[self.first]["num_steps"],
+            grads=[[_tensors.gradient(param) for param in params]],
+            loss=None if loss is None else loss.to(self.device, real),
+            scale=torch.ones((), dtype=real, device=self.device) * scale,
+            has_grad=None if all(has_grad) else torch.tensor(has_grad, device=self.device),
         )
-        for _ in range(self._optimizer.gradients_per_step - 1):
-            if point := jax.block_until_ready(self._next_point(self._state, inputs)):
-                with self._moved_to(point), again():
-                    inputs.grads.append(self._gradients())
-                # Lent anew, so that on a GPU the update waits until they are back in place.
-                inputs = inputs._replace(params=self._lend(self.params))
+        for _ in range(self.opt.gradients_per_step - 1):
+            with self._restoring():
+                self._update(inputs)
+                with again():
+                    inputs.grads.append([_tensors.gradient(param) for param in params])
+        return functools.partial(self._update, inputs)
 
-        def update() -> None:
-            new, self._state = self._step(self._spare, self._state, inputs)
-            self._spare = dict(jax.block_until_ready(new))
-            _tensors.copy_into(copied.values(), [new[path] for path in copied])
-            _tensors.move(list(moving.values()), [new[path] for path in moving])
-            with self._settings():
-                for path in moving:
-                    left, self._held[path] = self._held.get(path), new[path]
-                    self._spare[path] = jnp.copy(new[path]) if left is None else left
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
+        before = [_tensors.local(param).clone() for param in self.params.values()]
+        try:
+            yield
+        finally:
+            for param, weights in zip(self.params.values(), before, strict=True):
+                _tensors.local(param).copy_(weights)
 
-        return update
+    def _update(self, inputs: Inputs) -> None:
+        dtypes = tuple(tuple(grad.dtype for grad in grads) for grads in inputs.grads)
+        key = _translated(self, dtypes, inputs.has_grad is not None)
+        with _without_autocast(self.device):
+            self._programs[key](self._flat(inputs))
 
-    def save(self) -> Saved:
-        state = trees.by_path(trees.unwrap_keys(self._state))
-        return {
-            "shapes": {p: tuple(at[0]) for p, at in zip(self.params, self.placement, strict=True)},
-            "state": {path: _tensors.to_cpu(array) for path, array in state.items()},
-        }
-
-    def load(self, saved: Saved) -> None:
-        """Takes the saved state, in this run's dtypes and on its device."""
-        found = {path: tuple(tensor.shape) for path, tensor in saved["state"].items()}
-        own = {path: x.shape for path, x in trees.by_path(trees.unwrap_keys(self._state)).items()}
-        if misfits := sorted(found.items() ^ own.items()):
-            raise MetaoptError(
-                f"The saved state does not fit {self._optimizer.name}: only one of them has "
-                f"{misfits[0][0]} with the shape {misfits[0][1]}. Was it made by another "
-                "optimizer, another version of pretrained, or with another layout?"
+    def translate_update(self, dtypes: Sequence[Sequence[torch.dtype]], has_idle: bool) -> str:
+        """Translates the update for such gradients unless that is done, and returns its key."""
+        is_open_ended = self.num_steps == OPEN_ENDED
+        is_rounded = kernels.rounds_products(self.device, torch.float32)
+        key = str(hash((dtypes, has_idle, is_open_ended, is_rounded, self.replicas is None)))
+        if key not in self._programs:
+            arguments = self._arguments()
+            count, real = (
+                Argument(jax.ShapeDtypeStruct((), t))
+                for t in (jnp.int32, jnp.float64 if self._is_double else jnp.float32)
             )
+            flags = Argument(jax.ShapeDtypeStruct((len(self.params),), bool))
+            grads = [
+                [
+                    x._replace(
+                        like=_modules.like(torch.empty(x.like.shape, dtype=dtype, device="meta"))
+                    )
+                    for x, dtype in zip(arguments.params, row, strict=True)
+                ]
+                for row in dtypes
+            ]
+            arguments = arguments._replace(step=count, num_steps=count, grads=grads, scale=real)
+            arguments = arguments._replace(
+                loss=real if self.opt.needs_loss else None, has_grad=flags if has_idle else None
+            )
+            update = functools.partial(self.rule.update, is_open_ended=is_open_ended)
+            self._programs[key] = self._translate(update, arguments)
+        return key
 
-        def restore(arrays: dict[str, jax.Array], like: OptState) -> OptState:
-            state = trees.wrap_keys(trees.from_paths(like, arrays), like)
-            return jax.tree.map(jnp.copy, trees.cast_like(state, like))
+    def _inputs(self) -> Inputs:
+        params = [_tensors.local(param) for param in self.params.values()]
+        return Inputs(
+            params, [_tensors.local(self.state[path][name]) for path, name in self._slots]
+        )
 
-        arrays = {path: _tensors.lend(tensor.cpu()) for path, tensor in saved["state"].items()}
-        self._state = self._commit(self._jit(restore)(arrays, self._state))
+    def _arguments(self) -> Inputs:
+        """Describes the tensors of `_inputs`."""
+        placement = self._placement
+
+        def of_state(leaf: Leaf) -> Argument:
+            return Argument(leaf.like, placement.axis(leaf.owner, leaf.like.shape))
+
+        params = [
+            Argument(_modules.like(param), placement.axes[path], number)
+            for number, (path, param) in enumerate(self.params.items())
+        ]
+        return Inputs(params, list(map(of_state, self.rule.leaves)))
+
+    @staticmethod
+    def _flat(inputs: Inputs) -> list[Any]:
+        """Does what `jax.tree.leaves` does, in a form that `torch.compile` can follow."""
+        params, state, step, num_steps, grads, *others = inputs
+        leaves = [*params, *state, step, num_steps, *(x for row in grads for x in row), *others]
+        return [leaf for leaf in leaves if leaf is not None]
+
+    def _translate(
+        self, function: Callable[[Inputs], Inputs], arguments: Inputs
+    ) -> Callable[..., Any]:
+        flat, structure = jax.tree.flatten(arguments, lambda node: isinstance(node, Argument))
+
+        def changes(*leaves: jax.Array) -> dict[int, jax.Array]:
+            new = jax.tree.leaves(function(jax.tree.unflatten(structure, leaves)))
+            return {
+                i: x for i, (x, old) in enumerate(zip(new, leaves, strict=True)) if x is not old
+            }
+
+        with jax.enable_x64(self._is_double), torch.inference_mode(False):
+            return translate(changes, flat, self.device, self._placement.team(self.replicas))
+
+
+@torch.compiler.assume_constant_result  # so it runs while `torch.compile` traces, and not after
+def _translated(run: Run, dtypes: Sequence[Sequence[torch.dtype]], has_idle: bool) -> str:
+    return run.translate_update(dtypes, has_idle)
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if device.type == "meta":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)

@@ -1,102 +1,176 @@
-"""Lends tensors to JAX, and takes its results back, with as few copies as is safe."""
+"""Where a run's tensors live: on which device, on which processes, and in what order in memory."""
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Sequence
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from metaopt._util.errors import MetaoptError
+from metaopt.layout import View
+from metaopt.torch._modules import Params
+from metaopt.torch._translation.graph import Place, Shape
+from metaopt.torch._translation.ranks import Team
+
+if dist.is_available():
+    from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+_WORTH_SPLITTING = 1024
 
 
-def check_lendable(params: Mapping[str, torch.Tensor]) -> None:
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    """Returns this process's shard, in the tensor's own memory."""
+    return (tensor.to_local() if _is_dtensor(tensor) else tensor).detach()
+
+
+def signature(param: Any) -> tuple[Any, ...]:
+    """Returns all that a translated step assumes of a parameter."""
+    split = (param.device_mesh, param.placements) if _is_dtensor(param) else ()
+    return param.shape, param.dtype, param.device, *split
+
+
+def gradient(param: Any) -> Tensor:
+    """Returns this process's shard of the gradient, dense, and with JAX's sign of its phase."""
+    if (grad := param.grad) is None:
+        return local(param).new_zeros(()).expand_as(local(param))
+    if _is_dtensor(grad) and grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    grad = local(grad if grad.layout == torch.strided else grad.to_dense())
+    return grad.conj() if grad.is_complex() else grad
+
+
+def reshard(model: nn.Module) -> None:
+    """Has FSDP2 put the shards back, since after a forward pass a module may hold whole copies."""
+    if is_distributed():
+        from torch.distributed import fsdp
+
+        for module in model.modules():
+            if isinstance(module, fsdp.FullyShardedDataParallel):
+                raise MetaoptError(
+                    "FullyShardedDataParallel flattens the matrices that an optimizer must see. "
+                    "Shard the model with torch.distributed.fsdp.fully_shard."
+                )
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+
+
+def replicas(model: nn.Module | None) -> "dist.ProcessGroup | None":
+    """Returns the processes that have the same weights and gradients, if DDP guarantees that."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, nn.parallel.DistributedDataParallel) or model.parameters_to_ignore:
+        return None
+    return None if model._join_config.enable else model.process_group  # some may have run out
+
+
+class Placement:
+    """Checks where the parameters are, and puts the optimizer's state beside them."""
+
+    def __init__(self, params: Params, views: Sequence[View]) -> None:
+        self.device, *others = sorted({param.device for param in params.values()}, key=str)
+        if others:
+            raise MetaoptError(
+                f"The parameters are on both {self.device} and {others[0]}. Make an optimizer for "
+                "each device's part of the model."
+            )
+        _check_plain(params)
+        self.axes: dict[str, int | None] = dict.fromkeys(params)
+        """The axis along which the processes split each parameter, or None."""
+        self._params, self._mesh, self._mesh_axis = params, None, 0
+        for path, param in params.items():
+            if _is_dtensor(param):
+                self._find_axis(path, param)
+        # Rules keep some state in the shape in which they read a matrix: (inputs, outputs).
+        self._matrices = {
+            (view.inputs, view.outputs): view for view in views if view.role != "vector"
+        }
+
+    def _find_axis(self, path: str, param: Any) -> None:
+        for mesh_axis, placement in enumerate(param.placements):
+            if placement.is_replicate():
+                continue
+            if self._mesh is None:
+                self._mesh, self._mesh_axis = param.device_mesh, mesh_axis
+            if type(placement) is not Shard or (param.device_mesh, mesh_axis) != (
+                self._mesh,
+                self._mesh_axis,
+            ):
+                raise MetaoptError(
+                    f"{path} is placed as {param.placements}. All parameters must be split over "
+                    "one axis of one device mesh, as fully_shard alone splits them."
+                )
+            self.axes[path] = placement.dim % param.ndim
+
+    def team(self, replicas: "dist.ProcessGroup | None") -> Team | None:
+        """Returns the processes that share the step: the shards' holders, or the replicas."""
+        group = replicas if self._mesh is None else self._mesh.get_group(self._mesh_axis)
+        if group is None or group.size() == 1:
+            return None
+        return Team(group, group.rank(), group.size())
+
+    def axis(self, owner: str | None, shape: Shape) -> int | None:
+        """Chooses the axis along which to split a state: its parameter's, if it has one."""
+        if owner is not None and shape == self._params[owner].shape:
+            return self.axes[owner]
+        if self._mesh is None or len(shape) < 2:
+            return None
+        view = self._matrices.get(shape[-2:])  # type: ignore[arg-type]
+        if view is not None and (axis := self.axes[view.path]) is not None:
+            return len(shape) - (1 if view.axes[axis] == "o" else 2)
+        longest = len(shape) - (1 if shape[-1] > shape[-2] else 2)
+        return longest if math.prod(shape) >= _WORTH_SPLITTING else None
+
+    @torch.inference_mode(False)  # or a step outside that mode could not change the tensor
+    def zeros(self, owner: str | None, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """Makes a tensor of the state. One that mirrors a transposed matrix is transposed too."""
+        if (axis := self.axis(owner, shape)) is None or self._mesh is None:
+            view = None if owner is not None else self._matrices.get(shape[-2:])  # type: ignore[arg-type]
+            if view is not None and view.axes.endswith("oi"):
+                return torch.zeros(
+                    *shape[:-2], shape[-1], shape[-2], dtype=dtype, device=self.device
+                ).mT
+            return torch.zeros(shape, dtype=dtype, device=self.device)
+        group = self._mesh.get_group(self._mesh_axis)
+        box = Team(group, group.rank(), group.size()).box(Place(axis), shape, group.rank())
+        shard = torch.zeros([len(span) for span in box or ()], dtype=dtype, device=self.device)
+        places = [
+            Shard(axis) if i == self._mesh_axis else Replicate() for i in range(self._mesh.ndim)
+        ]
+        strides = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(
+            shard, self._mesh, places, shape=torch.Size(shape), stride=strides
+        )
+
+
+def fill(target: Any, source: Any) -> None:
+    """Copies a saved tensor, whole or split in any way, into one of the state."""
+    if _is_dtensor(source) and signature(source)[3:] != signature(target)[3:]:
+        source = source.full_tensor()
+    if _is_dtensor(target) and not _is_dtensor(source):
+        source = distribute_tensor(source, target.device_mesh, target.placements)
+    local(target).copy_(local(source))
+
+
+def _check_plain(params: Params) -> None:
     first_at: dict[int, str] = {}
     for path, param in params.items():
-        if type(param.data) is not torch.Tensor or param.layout != torch.strided:
-            raise MetaoptError(f"{path} is sharded, sparse or quantized: JAX cannot read it.")
-        if param.numel() and (other := first_at.setdefault(param.data_ptr(), path)) != path:
+        shard = local(param)
+        if type(shard).__name__ not in ("Tensor", "FakeTensor") or shard.layout != torch.strided:
+            raise MetaoptError(
+                f"{path} is sparse or quantized, so it cannot be trained. Freeze it."
+            )
+        has_memory = type(shard) is Tensor and not shard.is_meta and shard.numel()
+        if has_memory and (other := first_at.setdefault(shard.data_ptr(), path)) != path:
             raise MetaoptError(
                 f"{other} and {path} share their memory, so one's step would undo the other's. "
                 "Tie them as one Parameter: a.weight = b.weight."
             )
-
-
-def jax_device(tensors: Iterable[torch.Tensor]) -> jax.Device:
-    """JAX's name for the one device that holds the tensors."""
-    device, *others = sorted({tensor.device for tensor in tensors}, key=str)
-    if others:
-        raise MetaoptError(
-            f"The parameters are on both {device} and {others[0]}. Make an optimizer for each "
-            "device's part of the model."
-        )
-    if device.type not in ("cpu", "cuda"):
-        raise MetaoptError(f"The parameters are on {device}; JAX can share only cpu and cuda.")
-    try:
-        by_index = {own.local_hardware_id: own for own in jax.local_devices(backend=device.type)}
-        found = by_index[device.index or 0]
-    except (RuntimeError, KeyError) as error:
-        raise MetaoptError(
-            f"The parameters are on {device}, which JAX does not have. Install JAX's CUDA build, "
-            "or move the model to the CPU."
-        ) from error
-    memory = found.memory_stats() or {}
-    if memory.get("pool_bytes", 0) >= memory.get("bytes_limit", 0) > 0:
-        warnings.warn(
-            f"JAX has preallocated {device}. Import metaopt.torch before anything uses JAX, or set "
-            "XLA_PYTHON_CLIENT_PREALLOCATE=false.",
-            stacklevel=2,
-        )
-    return found
-
-
-def lend(tensor: torch.Tensor) -> jax.Array | np.ndarray:
-    """An argument for a jitted function. It is the tensor's own memory, if dense and aligned."""
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    if not tensor.is_cpu:
-        with torch.cuda.device(tensor.device):  # DLPack makes JAX wait for PyTorch's stream
-            return jax.dlpack.from_dlpack(tensor.detach().resolve_conj().contiguous())
-    # A NumPy view costs a fraction of DLPack's import, which is felt beside a step of AdamW.
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
-    return tensor.numpy(force=True)
-
-
-def copy_into(tensors: Iterable[torch.Tensor], arrays: Iterable[jax.Array]) -> None:
-    """Returns when the copies are done, so that JAX may free or overwrite the arrays."""
-    devices = set()
-    for tensor, array in zip(tensors, arrays, strict=True):
-        tensor.detach().copy_(torch.from_dlpack(array.block_until_ready()))
-        devices.add(tensor.device)
-    for device in devices - {torch.device("cpu")}:
-        torch.cuda.current_stream(device).synchronize()
-
-
-def to_cpu(array: jax.Array) -> torch.Tensor:
-    """A copy that JAX cannot overwrite."""
-    return torch.from_dlpack(array.block_until_ready()).to("cpu", copy=True)
-
-
-def can_move(param: torch.Tensor) -> bool:
-    """Whether nothing could notice if the parameter's values moved to another address.
-
-    A view, another process, or on a GPU a CUDA graph or cuDNN's packed weights would notice.
-    """
-    storage = param.untyped_storage()
-    return (
-        param.is_cpu
-        and param.is_contiguous()
-        and storage.nbytes() == param.nbytes
-        and not storage.is_shared()
-        and torch._C._storage_Use_Count(storage._cdata) == 2  # the parameter, and `storage`
-    )
-
-
-@torch.inference_mode(False)  # or the parameters could never be trained again
-def move(params: Sequence[torch.Tensor], arrays: Iterable[jax.Array]) -> None:
-    """Makes each array's memory its parameter's."""
-    for param, array in zip(params, arrays, strict=True):
-        param.data = torch.from_dlpack(array.__dlpack__())
-    torch.autograd.graph.increment_version(params)
