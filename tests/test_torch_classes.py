@@ -32,7 +32,7 @@ def test_traced_settings_give_the_steps_of_the_built_in_twin_on_every_device():
     def both(rate, beta):
         rate = baselines.schedules.WarmupLinear(rate)
         theirs = from_torch(torch.optim.Adam, rate, betas=(beta, 0.99))
-        return last(theirs), last(baselines.Adam(rate, beta, 0.99))
+        return last(theirs), last(baselines.Adam(rate, beta, 0.99, epsilon_root=0.0))
 
     count, runs = 2 * jax.device_count(), PartitionSpec("runs")
     mesh = jax.sharding.Mesh(jax.devices(), "runs")
@@ -43,7 +43,7 @@ def test_traced_settings_give_the_steps_of_the_built_in_twin_on_every_device():
 class RowSteps(torch.optim.Optimizer):
     """Moves row i by i times the step's number, which it keeps in an attribute."""
 
-    seen = set()
+    seen = set()  # noqa: RUF012
 
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})

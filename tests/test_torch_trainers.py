@@ -50,7 +50,7 @@ class Net(lightning.LightningModule):
         self.head, self.opt = nn.Linear(4, 2), opt
 
     def forward(self, x, labels):
-        return {"loss": 0.1 * (self.head(x) - labels).square().mean()}
+        return {"loss": 0.05 * (self.head(x) - labels).square().mean()}
 
     def training_step(self, batch):
         return self(**batch)["loss"]
