@@ -307,6 +307,8 @@ def with_summary(place, label, statistic, rows=slice(None)):
         (200, "Average", "mean", slice(None)),
         (9, "median", "median", slice(None)),
         (50, "Subtotal", "sum", slice(50)),
+        (50, None, "sum", slice(50)),
+        (50, "Average, south", "mean", slice(50)),
         (150, "North, total:", "sum", slice(150, None)),
     ],
 )
@@ -360,7 +362,8 @@ def test_a_file_without_a_header_gets_the_advice_that_keeps_every_row(first):
     assert rows_of(load("t.csv:header=false", text)) == 100
 
 
-def test_a_header_may_be_of_any_length():
+def test_a_header_or_a_cell_may_be_of_any_length():
+    assert rows_of(load("t.csv", with_cell("town", "long " * 30_000))) == 200
     names = [f"{'gene' * 300}{index}" for index in range(120)]
     table = pd.DataFrame(RNG.normal(size=(10, 120)), columns=names)
     assert load("t.csv:batch_size=4", table).dataset.shape == (119,)

@@ -22,7 +22,7 @@ LIKE_DATE = (
 )
 _DIGITS = r"[-+\x{2212}(]?(\p{Sc} ?)?-?[.,]?\d[\d.,' ]*([eE][-+]?\d+)?[-)]?"
 LIKE_NUMBER = rf"{_DIGITS}( ?[%\p{{Sc}}]| [^\d ]{{1,4}})?"
-_PREFIX = r"([<>=~≤≥≈±]+|[A-Z]*\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|Rs\.?|kr\.?) ?"
+_PREFIX = r"([<>=~≤≥≈±]+|[A-Z]*\p{Sc}|[A-Z]{3} |Rs\.?|kr\.?) ?"
 _WITH_UNIT = rf"({_PREFIX})?{_DIGITS}([^\d ]+( [a-z.]+)*|\D*m[23])?|\D+ -?\d+[.,]\d+"
 
 

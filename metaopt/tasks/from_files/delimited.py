@@ -31,6 +31,7 @@ def records(path: Path, lines: Iterator[str], options: Options) -> Iterator[tupl
     sep = options.sep or next((s for s in "\t;|" if all(s in line for line in start)), ",")
     if "\0" in "".join(start[:1]):
         raise UnicodeError  # UTF-16 without a byte order mark passes for UTF-8
+    csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))  # a cell may hold a document
     quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=sep, quoting=quoting, skipinitialspace=True, strict=True)
     line, width, named = options.skip + 1, 0, 0

@@ -20,6 +20,7 @@ from metaopt.tasks.from_files.options import Options
 
 _MOST = {"bytes": 1 << 30, "cells": 100_000_000, "columns": 50_000}
 _CELLS_AT_ONCE = 500_000
+_ERRORS = ValueError, TypeError, LookupError, OSError, EOFError, zlib.error, pyarrow.ArrowException
 
 _Records = Iterator[tuple[int, Any]]
 """Each row of a file, after the number of its line."""
@@ -45,7 +46,7 @@ def read(path: Path, form: str, options: Options) -> pd.DataFrame:
             f"{path} is not in the encoding {options.encoding.removesuffix('-sig')}. Save it as "
             "UTF-8, or add an option such as encoding=cp1252 or encoding=utf-16."
         ) from error
-    except (ValueError, TypeError, OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
+    except _ERRORS as error:
         raise MetaoptError(f"Cannot read {path} as {form}: {str(error).rstrip('.')}.") from error
     table.columns = [str(name).strip() for name in table.columns]
     if table.columns.has_duplicates:

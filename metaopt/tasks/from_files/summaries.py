@@ -10,7 +10,7 @@ from metaopt.tasks.from_files import cells
 
 _LABEL = (
     r"(?i:(.{0,30}[^\pL])?((sub|zwischen|gesamt)?(totals?|totale|sum|summe)|(ins)?gesamt"
-    r"|mean|average|avg|mittelwert|median)([^\pL].{0,30})?|min|max|std|count)"
+    r"|mean|average|avg|mittelwert|median)([^\pL].{0,30})?)"
 )
 
 
@@ -29,31 +29,46 @@ def check(path: Path, labels: list[pd.Series], numbers: pd.DataFrame, used: np.n
 
 
 def _is_total(numbers: np.ndarray) -> np.ndarray:
-    """Marks each row that holds the sum of all other rows, in a tenth or more of its numbers."""
-    sums = np.zeros(len(numbers))
+    """Marks the totals that need no label.
+
+    A total sums all other rows in a tenth of its numbers. A subtotal sums the rows above or below,
+    which chance does more often, so it must do that in several numbers and in most of them.
+    """
+    rows, (totals, subtotals) = np.arange(len(numbers)), np.zeros((2, len(numbers)))
     for column in numbers.T:
         column = np.nan_to_num(column, posinf=0, neginf=0)
-        row = np.abs(column).argmax()
-        if np.count_nonzero(column) > 10 and np.count_nonzero(abs(column) == abs(column[row])) == 1:
-            sums[row] += abs(column.sum() - 2 * column[row]) <= 1e-5 * abs(column[row])
-    return (sums > 0) & (10 * sums >= np.isfinite(numbers).sum(1))
+        column /= abs(column).max() or 1
+        top = abs(column).argmax()
+        totals += _sums_earlier(column, np.r_[rows[rows != top], top])
+        subtotals += _sums_earlier(column, rows) | _sums_earlier(column, rows[::-1])
+    filled = np.isfinite(numbers).sum(1)
+    return (totals >= np.maximum(filled / 10, 1)) | (subtotals > np.maximum(filled / 2, 1))
+
+
+def _sums_earlier(column: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Marks each value that sums ten or more smaller ones: all that come before it in `order`."""
+    values, marks = column[order], np.zeros(len(column), bool)
+    earlier, size = values[:-1], abs(values[1:])
+    is_largest = (size > np.maximum.accumulate(abs(earlier))) & (np.cumsum(earlier != 0) >= 10)
+    marks[order[1:]] = is_largest & (abs(earlier.cumsum() - values[1:]) <= 1e-5 * size)
+    return marks
 
 
 def _is_labelled_summary(is_labelled: np.ndarray, numbers: pd.DataFrame) -> np.ndarray:
-    """Marks the labelled rows, if half of their numbers sum or average the unlabelled rows.
+    """Marks the labelled rows, if most of their numbers sum or average the unlabelled rows.
 
     Those are all such rows, or the block above or below. The label alone could be a category.
     """
-    own = numbers[is_labelled].to_numpy()
+    if not is_labelled.any():
+        return is_labelled
+    numbers = numbers.loc[:, numbers[~is_labelled].nunique() > 5]  # few values agree by chance
+    own, block = numbers[is_labelled].to_numpy(), is_labelled.cumsum()
     agrees = np.zeros(own.shape, bool)
-    if len(own):
-        block = is_labelled.cumsum()
-        for group, shift in ((0 * block, 0), (block, -1), (block, 0)):
-            others, beside = numbers[~is_labelled].groupby(group[~is_labelled]), group + shift
-            deviation, *summaries = (
-                others.agg(name).reindex(beside[is_labelled]).to_numpy()
-                for name in ("std", "sum", "mean", "median")
-            )
-            is_measured = np.isfinite(own) & (others.nunique().max().to_numpy() > 5)
-            agrees |= is_measured & (abs(own - summaries) < 0.02 * deviation).any(0)
-    return is_labelled & (2 * agrees.sum() >= max(np.isfinite(own).sum(), 1))
+    for group, shift in ((0 * block, 0), (block, -1), (block, 0)):
+        others = numbers[~is_labelled].groupby(group[~is_labelled])
+        deviation, *summaries = (
+            others.agg(name).reindex(group[is_labelled] + shift).to_numpy()
+            for name in ("std", "sum", "mean", "median")
+        )
+        agrees |= (abs(own - summaries) < 0.02 * deviation).any(0)
+    return is_labelled & (2 * agrees.sum() > np.isfinite(own).sum())

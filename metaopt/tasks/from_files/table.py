@@ -31,13 +31,13 @@ def task(path: Path, form: str, options: Options) -> Supervised:
     options.decimal = options.decimal or cells.decimal_mark(texts, path)
     numbers = {name: cells.numbers(column, options.decimal) for name, column in table.items()}
     unfit = {name: _unfit(column, numbers[name], options) for name, column in table.items()}
-    names = options.target or _default_target(path, numbers, unfit)
-    if len(table) <= len(names):
+    if len(table) <= max(len(options.target), 1):
         raise MetaoptError(
             f"{path} has no column besides its target, and a task needs features. For a language "
             "model of the file, add the option format=text."
         )
 
+    names = options.target or _default_target(path, numbers, unfit)
     y = pd.concat([_target(path, table[name], numbers[name], options) for name in names], axis=1)
     used = y.notna().all(axis=1).to_numpy()
     target_name = ", ".join(map(repr, names))
@@ -45,7 +45,8 @@ def task(path: Path, form: str, options: Options) -> Supervised:
         raise MetaoptError(f"{path} has {used.sum()} rows with a value of {target_name}: too few.")
     measured = {n: v for n, v in numbers.items() if not unfit[n] and n not in options.categorical}
     labels = [c for c in texts if np.isnan(numbers[c.name]).any()]
-    labels += [cells.as_text(c, path) for c in dropped if pd.api.types.is_string_dtype(c)]
+    others = dropped + [c for c in table.values() if c.dtype == "category"]
+    labels += [cells.as_text(c, path) for c in others if pd.api.types.is_string_dtype(c)]
     summaries.check(path, labels, pd.DataFrame(measured, y.index), used)
     is_text = any(dtype.kind != "f" for dtype in y.dtypes)
     values = (y[used].astype(str) if is_text else y[used]).to_numpy()
