@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import haiku as hk
 import jax
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from helpers import assert_close, slow_except
 from metaopt import MetaoptError, baselines, tasks
 from metaopt._run import inner
 from metaopt._util import trees
-from metaopt.tasks import catalog, datasets
+from metaopt.tasks import catalog, datasets, layers
 from metaopt.tasks.real import catalog as real
 from metaopt.tasks.sampled.catalog import MORE_SCARCE
 
@@ -86,6 +87,13 @@ def test_the_listed_sizes_are_true():
 )
 def test_the_description_names_the_target(name, target):
     assert f"; target {target};" in tasks.describe(tasks.get(name))
+
+
+def test_a_model_needs_no_normal_initialiser():
+    def forward():
+        return hk.get_parameter("w", (2,), init=hk.initializers.Constant(3))
+
+    assert layers.init_from_one_draw(forward, KEY, 1.0)[0]["~"]["w"].tolist() == [3, 3]
 
 
 def test_sizes():

@@ -143,6 +143,8 @@ def init_from_one_draw(
 
     params: Any
     params, state = hk.transform_with_state(deferring).init(key, *inputs)
+    if not stddevs:
+        return params, state
     places = [full_name.rpartition("/")[::2] for full_name in stddevs]
     sizes = [params[module][name].size for module, name in places]
     draws = jnp.split(jax.random.normal(key, (sum(sizes),), jnp.float32), np.cumsum(sizes)[:-1])
