@@ -75,11 +75,6 @@ def records(path: Path, lines: Iterator[str], options: Options) -> Iterator[tupl
         )
 
 
-def frame(rows: list[list[str]]) -> pd.DataFrame:
-    """Packs rows into columns of text, which take far less memory than Python's strings."""
-    return pd.DataFrame(rows, dtype=cells.TEXT)
-
-
 def table(path: Path, rows: pd.DataFrame, options: Options) -> pd.DataFrame:
     """Returns the rows between header and footer, under their names. An empty cell is ""."""
     has_header = options.header is not False
@@ -89,8 +84,11 @@ def table(path: Path, rows: pd.DataFrame, options: Options) -> pd.DataFrame:
             f"{path} has one column, {names[0][:60]!r}, and a task needs features and a target. "
             f"{_LAYOUT_HINT}"
         )
-    rows = rows.iloc[int(has_header) : max(len(rows) - options.footer, 0)]
-    columns = [cells.as_text(column, path, options.missing) for _, column in rows.items()]
+    body = slice(int(has_header), max(len(rows) - options.footer, 0))
+    columns = [column.iloc[body] for _, column in rows.items()]
+    del rows
+    for index, column in enumerate(columns):  # one at a time, to hold no second copy of the table
+        columns[index] = cells.as_text(column, path, options.missing)
     if options.header is None:
         _check_is_header(path, names, columns, options)
     named: list[pd.Series] = []

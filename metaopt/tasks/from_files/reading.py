@@ -15,11 +15,12 @@ import pyarrow.parquet
 
 from metaopt._util.errors import MetaoptError
 from metaopt.tasks.from_files import delimited
+from metaopt.tasks.from_files.cells import TEXT
 from metaopt.tasks.from_files.mlp import TOO_LARGE
 from metaopt.tasks.from_files.options import Options
 
 _MOST = {"bytes": 1 << 30, "cells": 100_000_000, "columns": 50_000}
-_CELLS_AT_ONCE = 500_000
+_CELLS_AT_ONCE = 100_000
 _ERRORS = ValueError, TypeError, LookupError, OSError, EOFError, zlib.error, pyarrow.ArrowException
 
 _Records = Iterator[tuple[int, Any]]
@@ -35,10 +36,11 @@ def read(path: Path, form: str, options: Options) -> pd.DataFrame:
         if form == "parquet":
             table = _parquet(path)
         elif form == "jsonl":
-            table = _from_lines(path, options, _json_records, pd.DataFrame)
+            table = _from_lines(path, options, _json_records, None)
         else:
-            cells = _from_lines(path, options, delimited.records, delimited.frame)
-            table = delimited.table(path, cells, options)
+            table = delimited.table(
+                path, _from_lines(path, options, delimited.records, TEXT), options
+            )
     except MetaoptError:
         raise
     except UnicodeError as error:
@@ -94,7 +96,7 @@ def _json_records(path: Path, lines: Iterator[str], options: Options) -> _Record
 
 
 def _from_lines(
-    path: Path, options: Options, split: Callable[..., _Records], frame: Callable[..., pd.DataFrame]
+    path: Path, options: Options, split: Callable[..., _Records], dtype: Any
 ) -> pd.DataFrame:
     """Joins the rows that `split` finds. A large file is refused from the part read so far."""
     pieces: list[pd.DataFrame] = []
@@ -106,7 +108,7 @@ def _from_lines(
             _check_size(path, columns=len(first[1]))
             more = itertools.islice(records, max(_CELLS_AT_ONCE // len(first[1]), 100))
             numbers, rows = zip(first, *more, strict=True)
-            pieces.append(frame(list(rows)).set_axis(pd.Index(numbers, name="line")))
+            pieces.append(pd.DataFrame(list(rows), pd.Index(numbers, name="line"), dtype=dtype))
             cells += pieces[-1].size
             share = file.tell() / path.stat().st_size
             _check_size(path, cells=cells / share, bytes=unpacked.tell())

@@ -16,7 +16,7 @@ _LABEL = (
 
 def check(path: Path, labels: list[pd.Series], numbers: pd.DataFrame, used: np.ndarray) -> None:
     """Looks at the rows that `used` marks. `labels` are the columns that may name a summary."""
-    is_summary = _is_total(numbers.to_numpy())
+    is_summary = _is_total(numbers)
     for column in labels:
         is_summary |= _is_labelled_summary(cells.matches(column, _LABEL), numbers)
     if len(found := np.flatnonzero(is_summary & used)):
@@ -28,20 +28,19 @@ def check(path: Path, labels: list[pd.Series], numbers: pd.DataFrame, used: np.n
         )
 
 
-def _is_total(numbers: np.ndarray) -> np.ndarray:
+def _is_total(numbers: pd.DataFrame) -> np.ndarray:
     """Marks the totals that need no label.
 
     A total sums all other rows in a tenth of its numbers. A subtotal sums the rows above or below,
     which chance does more often, so it must do that in several numbers and in most of them.
     """
-    rows, (totals, subtotals) = np.arange(len(numbers)), np.zeros((2, len(numbers)))
-    for column in numbers.T:
-        column = np.nan_to_num(column, posinf=0, neginf=0)
-        column /= abs(column).max() or 1
+    rows, (filled, totals, subtotals) = np.arange(len(numbers)), np.zeros((3, len(numbers)))
+    for _, values in numbers.items():
+        column = np.nan_to_num(values.to_numpy(), posinf=0, neginf=0)
+        filled += values.notna().to_numpy()
         top = abs(column).argmax()
         totals += _sums_earlier(column, np.r_[rows[rows != top], top])
         subtotals += _sums_earlier(column, rows) | _sums_earlier(column, rows[::-1])
-    filled = np.isfinite(numbers).sum(1)
     return (totals >= np.maximum(filled / 10, 1)) | (subtotals > np.maximum(filled / 2, 1))
 
 
@@ -49,8 +48,13 @@ def _sums_earlier(column: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Marks each value that sums ten or more smaller ones: all that come before it in `order`."""
     values, marks = column[order], np.zeros(len(column), bool)
     earlier, size = values[:-1], abs(values[1:])
-    is_largest = (size > np.maximum.accumulate(abs(earlier))) & (np.cumsum(earlier != 0) >= 10)
-    marks[order[1:]] = is_largest & (abs(earlier.cumsum() - values[1:]) <= 1e-5 * size)
+    margin = 1 if (values % 1).any() else 2  # small whole numbers of both signs agree by chance
+    is_largest = size > margin * np.maximum.accumulate(abs(earlier))
+    marks[order[1:]] = (
+        is_largest
+        & (np.cumsum(earlier != 0) >= 10)
+        & (abs(earlier.cumsum() - values[1:]) <= 1e-5 * size)
+    )
     return marks
 
 

@@ -47,7 +47,7 @@ def task(path: Path, form: str, options: Options) -> Supervised:
     labels = [c for c in texts if np.isnan(numbers[c.name]).any()]
     others = dropped + [c for c in table.values() if c.dtype == "category"]
     labels += [cells.as_text(c, path) for c in others if pd.api.types.is_string_dtype(c)]
-    summaries.check(path, labels, pd.DataFrame(measured, y.index), used)
+    summaries.check(path, labels, pd.DataFrame(measured, y.index, copy=False), used)
     is_text = any(dtype.kind != "f" for dtype in y.dtypes)
     values = (y[used].astype(str) if is_text else y[used]).to_numpy()
     target = targets.read(values, options.kind, f"The target {target_name} of {path}")
