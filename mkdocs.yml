@@ -5,23 +5,23 @@ use_directory_urls: false  # so that the built pages also open from disk
 
 nav:
   - Home: index.md
-  - Tutorial: tutorial.md
-  - Concepts: concepts.md
-  - Using an optimizer:
-      - The shipped optimizer: pretrained.md
+  - Guides:
+      - Use the shipped optimizer: pretrained.md
+      - Use it in PyTorch: pytorch.md
+      - Benchmark my optimizer: benchmarking.md
+      - Meta-train for my model: tutorial.md
+      - Invent an architecture or estimator: extending.md
+  - Look-up:
+      - Concepts: concepts.md
+      - Meta-training: training.md
+      - Estimators: estimators.md
+      - Tasks: tasks.md
+      - Data files: data_files.md
+      - Real tasks: real_tasks.md
       - Learned optimizers: learned.md
       - Hand-designed optimizers: optimizers.md
       - Layouts: layout.md
-      - PyTorch: pytorch.md
       - AlgoPerf: algoperf.md
-  - Training and comparing:
-      - Tasks: tasks.md
-      - Real tasks: real_tasks.md
-      - Data files: data_files.md
-      - Meta-training: training.md
-      - Estimators: estimators.md
-      - Benchmarking: benchmarking.md
-      - Extending: extending.md
       - Stored formats: formats.md
   - Measurements:
       - Leaderboards: leaderboard.md

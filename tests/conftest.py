@@ -1,4 +1,4 @@
-"""Four CPU devices, quick compiles, and no network, in this process and in its children."""
+"""Four CPU devices, strict ranks, quick compiles and no network, here and in child processes."""
 
 import os
 import tempfile
@@ -9,6 +9,7 @@ os.environ.setdefault("METAOPT_TEST_CACHE", _scratch.name)
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.update(
     JAX_NUM_CPU_DEVICES="4",
+    JAX_NUMPY_RANK_PROMOTION="raise",
     JAX_COMPILATION_CACHE_DIR=os.environ["METAOPT_TEST_CACHE"],
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.3",
     METAOPT_OFFLINE="1",

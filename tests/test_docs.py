@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tomllib
 
+import jax
 import nbclient
 import nbformat
 import pytest
@@ -20,7 +21,7 @@ from metaopt.cli import flags
 from metaopt.outer_train import Recipe
 
 CONTRIBUTING, TUTORIAL = ROOT / "CONTRIBUTING.md", ROOT / "docs" / "tutorial.md"
-PAGES = [ROOT / "README.md", CONTRIBUTING, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", CONTRIBUTING, *sorted((ROOT / "docs").glob("*.md"))]
 QUICK_PAGES = {"README", "pretrained"}
 
 
@@ -36,10 +37,18 @@ def pages_to_run():
             yield pytest.param(page, id=page.stem, marks=marks)
 
 
+@pytest.fixture(autouse=True)
+def broadcasting_as_a_user_has_it(monkeypatch):
+    monkeypatch.setenv("JAX_NUMPY_RANK_PROMOTION", "allow")
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
 @pytest.mark.parametrize("page", list(pages_to_run()))
 def test_code_runs(page, tmp_path, monkeypatch):
     if re.search(r"^import .*\btorch\b", page.read_text(), re.M):
         pytest.importorskip("torch")
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for language, title, code in blocks(page):
@@ -88,6 +97,12 @@ def test_the_listed_layers_are_those_of_the_contract():
     assert [["__main__"], *listed] == enforced
 
 
+def test_the_readmes_figures_are_those_of_the_stored_results():
+    script = runpy.run_path(ROOT / "scripts" / "write_leaderboard.py")
+    shown = script["README_TABLE"].search((ROOT / "README.md").read_text())[0]
+    assert shown == script["readme_table"]()
+
+
 def test_the_notebook_agrees_with_the_tutorial():
     script = runpy.run_path(ROOT / "scripts" / "write_tutorial.py")
     page, stored = TUTORIAL.read_text(), nbformat.read(TUTORIAL.with_suffix(".ipynb"), 4)
@@ -102,8 +117,9 @@ def test_the_tutorial_runs_and_meta_training_gains(tmp_path, monkeypatch):
     notebook = nbformat.read(TUTORIAL.with_suffix(".ipynb"), 4)
     check = """
         for split in ("valid", "test"):
-            before, after = (curves[name][split][:, -1] for name in ("start", "meta-trained"))
-            assert after.max() < 0.8 * before.min(), (split, before, after)
+            before, after = (curves[name][split][:, -1] for name in ("shipped", "meta-trained"))
+            assert after.mean() < before.mean(), (split, before, after)
+        assert result.verdict.outcome == "better"
     """
     notebook.cells.append(nbformat.v4.new_code_cell(check))
     nbclient.execute(notebook, cwd=tmp_path)
