@@ -118,6 +118,7 @@ def transformer(width: int = 768, layers: int = 12, tokens: int = 50257) -> Tree
 def trace(case: Case, mesh: Mesh) -> jax.stages.Traced:
     if case.section == "outer_step":
         recipe = {"tasks": TASK, "pairs": PAIRS, "window": WINDOW}
+        recipe |= {"objective": "mean", "split": "train"}
         built = problem.build(None, recipe | {"optimizer": case.optimizer, "estimator": case.name})
         return Program(built, mesh).trace()
     if case.section == "sweep":

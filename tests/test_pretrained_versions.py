@@ -101,14 +101,22 @@ def test_an_option_that_fits_no_version_is_refused_without_that_advice(spec):
         ({"init_from": learned.PRETRAINED}, "pretrained@2"),
         ({"init_from": "Pretrained:step_size=0.5"}, "pretrained@2:step_size=0.5"),
         ({"frozen": "hidden"}, "pretrained@2"),
-        ({"frozen": "shaping"}, "pretrained@1"),
-        ({"optimizer": "eigen"}, "pretrained@1"),
+        ({"init_from": "pretrained@1", "frozen": "shaping"}, "pretrained@1"),
     ],
 )
 def test_a_recipe_records_the_version(said, stored):
     keys = {"tasks": TINY["tasks"], "init_from": "pretrained", "teacher": "pretrained"} | said
     recipe = problem.build(None, keys).recipe
     assert (recipe.init_from, recipe.teacher) == (stored, "pretrained@2")
+
+
+@pytest.mark.parametrize(
+    ("said", "message"),
+    [({"optimizer": "eigen"}, "write pretrained@1"), ({"frozen": "shaping"}, "shaping")],
+)
+def test_a_recipe_never_falls_back_to_version_1(said, message):
+    with pytest.raises(metaopt.MetaoptError, match=message):
+        problem.build(None, {"tasks": TINY["tasks"], "init_from": "pretrained"} | said)
 
 
 @pytest.mark.slow
@@ -126,12 +134,11 @@ def test_a_run_that_named_no_version_goes_on_from_version_1(tmp_path):
         metaopt.train(out=tmp_path, init_from="pretrained@2", outer_steps=4, **TINY)
 
 
-def test_the_recipe_of_such_a_run_keeps_version_1_in_another_folder(tmp_path):
+def test_a_recipe_that_lies_beside_weights_still_means_the_newest_version(tmp_path):
     path = tmp_path / "recipe.toml"
     path.write_text('init_from = "pretrained"\ntasks = ["quadratic"]')
-    assert problem.build(path, {}).recipe.init_from == "pretrained@2"
     (tmp_path / weights.FILE_NAME).touch()
-    assert problem.build(path, {}).recipe.init_from == "pretrained@1"
+    assert problem.build(path, {}).recipe.init_from == "pretrained@2"
 
 
 def test_a_state_of_version_1_is_refused_with_the_remedy():

@@ -259,6 +259,8 @@ def test_a_colleague_needs_only_the_file_of_a_run(tmp_path):
     code += "; print(o.update(o.init(0.0), -1.0).params)"
     step = float(subprocess.check_output([sys.executable, "-c", code]))
     assert step == pytest.approx(3 * float(run.theta["rate"]))
+    metaopt.train(init_from="run:trust_source=true", out="further", evaluate_every=0, **keys)
+    assert learned.read_source("further") == learned.read_source("run")
 
 
 @pytest.mark.parametrize("build", [metaopt.load, lambda spec: resolve.optimizer(spec).build()])

@@ -13,7 +13,7 @@ from metaopt._rules.newton_schulz import orthogonalize_whitened
 from metaopt._run import inner
 from metaopt._util import trees
 from metaopt.learned.whitened import whitening
-from metaopt.outer_train import problem
+from metaopt.outer_train import folder, problem
 
 KEY = jax.random.key(0)
 
@@ -286,12 +286,13 @@ def test_a_task_states_its_facts_through_a_wrapper_and_the_user_overrides_them()
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:In meta-training")
-def test_weights_that_never_met_unknown_epochs_ask_for_them(tmp_path):
+def test_weights_that_never_met_unknown_epochs_assume_those_of_their_task(tmp_path):
     task, params = forty_rows(), jnp.zeros(2)
     run = train(out=tmp_path, optimizer="whitened", tasks=task, pairs=1, outer_steps=1, **PLAIN)
     for optimizer in run.optimizer, baselines.ZeroNans(load(tmp_path)):
         with pytest.warns(UserWarning, match="always told the run's epochs"):
-            jax.eval_shape(optimizer.as_optax(10).init, params)
+            memory = memory_of(jax.jit(optimizer.as_optax(10).init)(params))
+        assert (memory.epochs, memory.fine_tuning) == (2, 1)
     jax.eval_shape(load(tmp_path, epochs=2).as_optax(10).init, params)
     jax.eval_shape(lambda: inner.start(task, run.optimizer, task.init(KEY), 10))
 
@@ -315,7 +316,7 @@ def test_meta_training_moves_only_the_readout_of_the_regime_that_it_meets(tmp_pa
 )
 def test_which_runs_always_tell_the_epochs(optimizer, task, expected):
     built = problem.build(None, {"optimizer": optimizer, "tasks": task})
-    assert problem.always_tells_epochs(built) == expected
+    assert ("epochs_per_step" in folder._facts_always_stated(built)) == expected
 
 
 def test_the_epochs_reach_the_step_only_through_the_network():

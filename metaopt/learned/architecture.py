@@ -105,10 +105,6 @@ class Architecture(LearnedOptimizer):
         """
         return None
 
-    @property
-    def _reach(self) -> Callable[[Tree, Tree], Tree] | None:
-        return self.theta_mask
-
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
         """Says how the rule sees each leaf: without a layout as stored, like published code."""
         return [Leaf(view, is_declared(layout), self.kind(view)) for view in views(layout, params)]

@@ -132,6 +132,7 @@ def stored_weights(spec: specs.Spec, architecture: Any = None) -> weights.Weight
 def pinned(spec: str, version: int) -> str:
     """Writes `pretrained@version` for the shipped optimizer's bare name or that version's file."""
     target, options = specs.parse(spec)
-    if versions.is_open(target) or target == str(versions.FILES[version]):
+    paths = str(weights.PRETRAINED), str(versions.FILES[version])
+    if target.lower() == "pretrained" or target in paths:
         return specs.write(f"pretrained@{version}", options)
     return spec

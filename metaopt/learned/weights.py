@@ -78,12 +78,6 @@ def _assumed_facts(provenance: dict[str, Any], num_steps: ArrayLike | None) -> F
     return assumed
 
 
-def as_optimizer(
-    architecture: LearnedOptimizer, theta: Tree, always_told_epochs: bool
-) -> Optimizer:
-    return Weights(architecture, theta, {"always_told_epochs": always_told_epochs}).optimizer()
-
-
 def load(
     path: files.PathLike, architecture: Any = None, *, trust_source: bool = False, **options: Any
 ) -> Optimizer:
@@ -222,7 +216,7 @@ def _read_file(path: Path, given: Any, options: dict[str, Any], trust: bool = Fa
     built = _build(header, given, options)
     theta = fit(built, tensors, str(path))
     if isinstance(given, LearnedOptimizer):
-        for key, value in stored_options(given).items():
+        for key, value in _stored_options(given).items():
             if header["options"].get(key, value) != value:
                 message = f"{path} has {key}={header['options'][key]}, but is used with {value}."
                 warnings.warn(message, stacklevel=1)
@@ -307,6 +301,7 @@ def save(
         >>> learned.read("sgd.safetensors").provenance
         {'seed': 0}
     """
+    weight_files.replaceable(path, "save")
     content = serialize(architecture, theta, provenance, "save", include_source)
     files.write_atomically(path, content)
 
@@ -325,7 +320,7 @@ def serialize(
     return weight_files.pack(header, tensors)
 
 
-def stored_options(architecture: LearnedOptimizer) -> dict[str, Any]:
+def _stored_options(architecture: LearnedOptimizer) -> dict[str, Any]:
     """Returns the architecture's fields, as a weight file holds them."""
     try:
         return json.loads(json.dumps(settings(architecture), allow_nan=False))
@@ -340,7 +335,7 @@ def describe(architecture: LearnedOptimizer, include_source: bool = True) -> Hea
     """Returns what a weight file says of its architecture."""
     name, kind = registry.name_of(architecture), type(architecture)
     header: Header = {"architecture": name or kind.__name__, "built_in": name is not None}
-    header["options"] = stored_options(architecture)
+    header["options"] = _stored_options(architecture)
     if name is not None or not include_source:
         return header
     text = source.of(architecture, rebuild=lambda carried: _build(header, carried, {}))
