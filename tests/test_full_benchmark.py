@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn.datasets import load_digits
 
 import metaopt
 from metaopt import MetaoptError, baselines, benchmark, learned, tasks
@@ -328,3 +329,29 @@ def test_the_models_state_is_refreshed_at_averaged_weights(tmp_path, trained):
     both = dict.fromkeys(["optimizers", "references"], "sgd:learning_rate=0.05,ema=0.9,label=ema")
     results = run(tmp_path, tasks=Normalised(), max_budget=1, **both)
     assert results.cell("ema", "shifted").outcome.finals("valid/loss")[0] < 1e-5
+
+
+def test_the_search_is_not_left_behind_by_an_ordinary_point(tmp_path, trained):
+    """On this autoencoder, high rates do well on some seeds and badly on others."""
+    rows = np.float32(load_digits().data[np.random.default_rng(0).permutation(1797)] / 16)
+
+    def init(key):
+        sizes = zip(("l0", "head"), jax.random.split(key), [(64, 24), (24, 64)], strict=True)
+        return {
+            name: {"w": jax.random.normal(k, (a, b)) / a**0.5, "b": jnp.zeros((b,))}
+            for name, k, (a, b) in sizes
+        }
+
+    def loss(params, batch, key):
+        first, head = params["l0"], params["head"]
+        hidden = jax.nn.relu(batch @ first["w"] + first["b"][None])
+        return jnp.mean((hidden @ head["w"] + head["b"][None] - batch) ** 2)
+
+    task = tasks.from_arrays(
+        init=init, loss=loss, data=rows[:1100], valid=rows[1100:1450], batch_size=32
+    )
+    plain = "adamw:learning_rate=0.025,b1=0.7,b2=0.9,schedule=warmup_linear,label=plain"
+    results = run(
+        tmp_path, tasks=task, optimizers=plain, steps=100, trials=16, seeds=4, max_budget=1
+    )
+    assert results.standing("plain").gap.ratio > 1 / 1.15

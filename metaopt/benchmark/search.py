@@ -140,7 +140,7 @@ _LONGEST_SCALE = 0.5  # as a share of a range
 _CHOICE_DISTANCE, _PROBE, _SPREAD = 0.7, 0.7, 1.2
 _RATE_WITH_DECAY = 0.4  # more decay bears a higher rate, and may only help with one
 _PROPOSALS, _SHARE_MOVED = 1024, 0.7
-_NOISE = 0.01  # as a share of the warped scores' variance
+_NOISE = 0.1  # as a share of the warped scores' variance
 _ADDITIVE_SHARE = 0.7
 _WIDEST_GAP = 8.0
 _IGNORED = 1e6  # a kernel of this length ignores its axis
@@ -226,22 +226,25 @@ class _Bayesian:
         return place._replace(units=tuple(units.values()))
 
     def _probe(self) -> Iterator[list[_Place]]:
-        """Moves each other range once, and tries the second value of each choice.
+        """Tries no weight decay and more of it, moves each other range once, and tries each choice.
 
         A decay rate moves towards a shorter memory, and any other range towards its wider side.
         """
+        keys, spans = list(self._ranges), list(self._ranges.values())
 
         def probed(place: _Place, axis: int) -> _Place:
-            unit, span = place.units[axis], list(self._ranges.values())[axis]
+            unit = place.units[axis]
             length = 0.5 if unit in (0, 1) else _PROBE * self._scales[axis]
-            if round(unit, 2) > 0.5 or (span.is_decay and unit > 0):
-                return self._moved(place, axis, -length)
-            if span.is_total and RATE in self._ranges:
-                rate = list(self._ranges).index(RATE)
-                place = self._moved(place, rate, _RATE_WITH_DECAY * self._scales[rate])
-            return self._moved(place, axis, length)
+            is_down = round(unit, 2) > 0.5 or (spans[axis].is_decay and unit > 0)
+            return self._moved(place, axis, -length if is_down else length)
 
-        axes = [axis for axis, key in enumerate(self._ranges) if key != RATE]
+        for axis in (axis for axis, span in enumerate(spans) if span.is_total):
+            more = probed(self._best, axis)
+            if RATE in keys:
+                rate = keys.index(RATE)
+                more = self._moved(more, rate, _RATE_WITH_DECAY * self._scales[rate])
+            yield [self._moved(self._best, axis, -1), more]
+        axes = [axis for axis, key in enumerate(keys) if key != RATE and not spans[axis].is_total]
         for first in range(0, len(axes), _ROUND):
             yield self._filled([probed(self._best, axis) for axis in axes[first : first + _ROUND]])
         for axis, choice in enumerate(self._choices.values()):
