@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 import numpy as np
 
-from metaopt._util import files
-
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -44,11 +42,6 @@ def render(title: str, sections: Sequence[Section]) -> str:
     source = Path(__file__).with_name("page.html.jinja").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True)
     return template.render(title=title, sections=sections, embed=_embed)
-
-
-def write(path: Path, title: str, sections: Sequence[Section]) -> None:
-    """Writes the page to a file."""
-    files.write_atomically(path, render(title, sections))
 
 
 def plain_table(rows: list[list[str]]) -> str:

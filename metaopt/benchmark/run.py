@@ -69,12 +69,14 @@ def run(
     if recorded.get("untuned_from") is not None:
         recorded["untuned_from"] = str(recorded["untuned_from"])
     settings, path = Settings.of(settings, recorded), files.destination(out)
-    *optimizers, sources = (given.get(key, getattr(settings, key)) for key in _TAKE_OBJECTS)
-    families = families_of(sources)
+    given = {key: getattr(settings, key) for key in _TAKE_OBJECTS} | given
+    families = families_of(given["tasks"])
     settings = completed(settings, families)
-    entries = variants.entries(families, sources, settings)
+    entries = variants.entries(families, given["tasks"], settings)
     names = [entry.name for entry in entries]
-    everyone, references = candidates.entrants(*optimizers, settings=settings)
+    everyone, references = candidates.entrants(
+        given["optimizers"], given["references"], given["untuned"], settings
+    )
     mesh = Mesh(settings.devices)
     workloads = {entry.name: Workload(entry.family, entry.settings, mesh) for entry in entries}
     for workload in workloads.values():

@@ -8,8 +8,9 @@ import pydantic
 
 from metaopt._config import settings as config
 from metaopt._config import specs
-from metaopt._config.settings import AnyCase, Count, OneOrMany, Positive, Specs, Whole
+from metaopt._config.settings import AnyCase, OneOrMany, Specs
 from metaopt._util.errors import MetaoptError, check_count
+from metaopt._util.limits import Count, Positive, Whole
 from metaopt.tasks import TaskFamily
 from metaopt.tasks.metrics import Metric
 

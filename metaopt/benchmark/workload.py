@@ -162,7 +162,7 @@ class Workload:
     @functools.cached_property
     def updates_its_state(self) -> bool:
         """Whether training changes the model's state, which it does not for frozen weights."""
-        changes = []
+        changes: list[bool] = []
 
         def forward(data: Tree, weights: Weights, key: jax.Array) -> None:
             _, (state, _) = self.task.loss(*weights, self.task.batch(data, key, "train"), key)

@@ -78,6 +78,6 @@ def spreadsheet(rows: Sequence[Mapping[str, Any]]) -> str:
         return f"'{value}" if is_formula else value
 
     header, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
-    lines = [header, *([row.get(key) for key in header] for row in rows)]
+    lines: list[list[Any]] = [header, *([row.get(key) for key in header] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows(map(escaped, line) for line in lines)
     return text.getvalue()

@@ -223,4 +223,4 @@ def _frame(axes: Axes, start: float, maximise: bool) -> None:
         axes.set_ylim(low / (top / low) ** 0.05, top * (top / low) ** 0.05)
     elif low < start < high:
         best = high if maximise else low
-        axes.set_ylim(sorted([best + 0.05 * (best - start), start - 0.1 * (best - start)]))
+        axes.set_ylim(*sorted([best + 0.05 * (best - start), start - 0.1 * (best - start)]))

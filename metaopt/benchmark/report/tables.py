@@ -177,9 +177,9 @@ def _notes(results: Results, reference: str, variant: str) -> list[str]:
 
 
 def _step_ratio(ours: Cell, theirs: Cell) -> float | None:
-    return (
-        ours.timing and theirs.timing and ours.timing.over_reference / theirs.timing.over_reference
-    )
+    if ours.timing is None or theirs.timing is None:
+        return None
+    return ours.timing.over_reference / theirs.timing.over_reference
 
 
 def final(cell: Cell, name: str, spread: bool = False) -> str:
