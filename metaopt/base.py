@@ -44,10 +44,6 @@ class OptState(NamedTuple):
     rule_state: optax.OptState
 
 
-def as_optax(optimizer: "Optimizer", num_steps: Any, layout: Any) -> Any:  # likewise
-    return optimizer.as_optax(num_steps, layout)
-
-
 class Optimizer(abc.ABC):
     """An update rule, with methods that carry the parameters, model state and step count.
 
@@ -117,12 +113,6 @@ class Optimizer(abc.ABC):
         shell.check_layout(layout)
         given = {"layout": layout, "_default_facts": facts}
         return shell.replaced(self, **{k: v for k, v in given.items() if v is not None})
-
-    def _with_layout(self, layout: Any) -> "Optimizer":  # until its users have moved
-        return self.with_defaults(layout=layout)
-
-    def _with_facts(self, facts: Any) -> "Optimizer":  # likewise
-        return self.with_defaults(facts=facts)
 
     def as_optax(
         self,

@@ -21,7 +21,12 @@ from metaopt.cli import flags
 from metaopt.outer_train import Recipe
 
 CONTRIBUTING, TUTORIAL = ROOT / "CONTRIBUTING.md", ROOT / "docs" / "tutorial.md"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", CONTRIBUTING, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    CONTRIBUTING,
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 QUICK_PAGES = {"README", "pretrained"}
 
 

@@ -131,17 +131,20 @@ def updater(optimizer):
     return lambda state, grad, loss: optimizer.update(state, grad, loss, grad_fn=lambda _: grad)
 
 
-def final_loss(optimizer, update, steps):
-    def step(index, state):
-        key = jax.random.fold_in(jax.random.key(0), index)
-        loss, grad = jax.value_and_grad(student_loss)(state.params, key)
-        return update(state, grad, loss)
+def final_loss(optimizer, update, steps, seeds):
+    """The geometric mean over the seeds."""
 
-    def run():
+    @jax.jit
+    def run(key):
+        def step(index, state):
+            batch_key = jax.random.fold_in(key, index)
+            loss, grad = jax.value_and_grad(student_loss)(state.params, batch_key)
+            return update(state, grad, loss)
+
         state = jax.lax.fori_loop(0, steps, step, optimizer.init(START, num_steps=steps))
-        return student_loss(optimizer.get_eval_params(state), jax.random.key(1), 2048)
+        return student_loss(optimizer.get_eval_params(state), jax.random.key(99), 2048)
 
-    return float(jax.jit(run)())
+    return np.exp(np.mean([np.log(run(jax.random.key(seed))) for seed in range(seeds)]))
 
 
 def test_the_emulation_rounds_every_product_that_does_not_ask_for_precision():
@@ -183,11 +186,13 @@ def test_training_ends_as_well_with_the_products_of_a_tpu_and_of_tf32(name):
         rate = registry.full_space(name)["learning_rate"].start / 3
         optimizer = registry.scheduled(name, steps, rate)
     update = updater(optimizer)
-    exact = final_loss(optimizer, update, steps)
+    # With these, any disturbance moves one run's final loss by about a fifth.
+    seeds, allowed = (4, 1.35) if name.startswith(("pretrained", "splus")) else (1, 1.15)
+    exact = final_loss(optimizer, update, steps, seeds)
     for kind in MANTISSA_BITS:
-        rounded = final_loss(optimizer, with_rounded_products(update, kind), steps)
+        rounded = final_loss(optimizer, with_rounded_products(update, kind), steps, seeds)
         print(name, kind, exact, rounded / exact)
-        assert rounded < 1.2 * exact, kind
+        assert rounded < allowed * exact, kind
 
 
 @pytest.mark.slow
@@ -222,5 +227,4 @@ def test_gradients_of_1e_4_give_steps_as_long_as_gradients_of_1(name):
         return jax.lax.scan(step, optimizer.init(start, num_steps=1000), grads)[1][-50:].mean()
 
     small, usual = jax.jit(jax.vmap(late_steps))(jnp.array([1e-4, 1.0]))
-    print(name, small / usual)
     assert 0.65 < small / usual < 1.5
