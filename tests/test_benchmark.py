@@ -14,8 +14,9 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from metaopt import MetaoptError, base, benchmark, tasks
 from metaopt._util import progress
-from metaopt.benchmark import variants
+from metaopt.benchmark import settings, variants
 from metaopt.benchmark.trainer import Trainer
+from metaopt.cli import flags
 from metaopt.tasks.resolve import families_of
 
 SLOW = "sgd:learning_rate=0.02"
@@ -260,8 +261,8 @@ def test_results_beyond_the_limits_still_open(tmp_path):
     stored = json.loads((DATA / "format_1/results.json").read_text())
     stored["settings"] |= {"eval_batches": 10**6, "tuning_seeds": 10**9}
     (tmp_path / "results.json").write_text(json.dumps(stored))
-    settings = benchmark.Results.read(tmp_path).settings
-    assert (settings.eval_batches, settings.precision) == (10**6, "default")
+    read = benchmark.Results.read(tmp_path).settings
+    assert (read.eval_batches, read.precision) == (10**6, "default")
 
 
 @pytest.mark.slow
@@ -290,3 +291,16 @@ def test_progress_moves_within_a_cell(tmp_path, monkeypatch, capsys):
     benchmark.run(optimizers=SLOW, out=tmp_path, **COMMON | options)
     shares = re.findall(r"ETA .* part 1 of 1, .* on bowl.py:task: (\d+)", capsys.readouterr().err)
     assert shares == ["25", "50", "75", "99"]
+
+
+@pytest.mark.parametrize(("given", "trials"), [({}, 16), ({"search": "grid"}, 7)])
+def test_flags_python_and_files_share_their_defaults(given, trials, tmp_path):
+    (tmp_path / "b.toml").write_text(benchmark.Settings().to_toml())
+    _, _, _, parsed = flags.parse(
+        "benchmark", benchmark.Settings, [f"--{k}={v}" for k, v in given.items()]
+    )
+    task = Wide()
+    task.num_steps = 33
+    for source in None, benchmark.Settings(), tmp_path / "b.toml":
+        found = settings.completed(benchmark.Settings.of(source, parsed), [task])
+        assert (settings.steps_for(task, found), found.split, found.trials) == (33, "valid", trials)

@@ -122,6 +122,13 @@ def test_every_snippet_of_results_in_format_1_builds_the_optimizer_that_was_meas
         assert names["opt"].name == results.optimizer(cell.optimizer, task.name).name == cell.name
 
 
+def test_every_tuned_baseline_of_results_in_format_2_is_rebuilt():
+    results = Results.read(ROOT / "baselines/real_valid")
+    for cell in results.record.cells:
+        if cell.task == "wordnet_gpt" and cell.outcome.tuned and cell.optimizer != "celo2":
+            assert results.optimizer(cell.optimizer, cell.task).name == cell.name
+
+
 @pytest.mark.parametrize(("path", "version"), [(FORMAT_1, 1), (FORMAT_2, 2)])
 def test_a_stored_bare_pretrained_is_the_version_that_was_measured(path, version):
     results = Results.read(path)

@@ -150,3 +150,21 @@ def test_an_optax_rule_scores_as_its_built_in_twin(tmp_path, monkeypatch):
     assert [trial.tuned for trial in ours.trials] == [trial.tuned for trial in theirs.trials]
     assert np.allclose(ours.finals("valid/loss"), theirs.finals("valid/loss"), rtol=1e-3)
     assert {row[1] for row in tables.compute(results).rows} == {"23"}
+
+
+@pytest.mark.slow
+def test_a_torch_class_is_treated_alike_but_not_timed(tmp_path):
+    torch = pytest.importorskip("torch")
+    mine = benchmark.tunable("mine", torch.optim.AdamW, lr=RATES)
+    twin = full(f"adamw:learning_rate={RATES}")
+    assert list(mine.space.values()) == list(twin.space.values())
+    ours = weights_after(mine, POINT | {"beta1": 0.7, "beta2": 0.9})
+    assert_close(ours, weights_after(twin, POINT | {"b1": 0.7, "b2": 0.9}), 1e-4, 1e-5)
+    assert mine.host_code != benchmark.tunable("mine", torch.optim.AdamW, lr=RATES, eps=1).host_code
+    settings = {"tasks": "quadratic", "steps": 5, "seeds": 2, "trials": 3, "max_budget": 2}
+    results = benchmark.run(
+        optimizers=mine, references="sgd:learning_rate=0.1", out=tmp_path, **settings
+    )
+    table = tables.rankings(results)[0]
+    row = next(dict(zip(table.header, r, strict=True)) for r in table.rows if r[0] == "mine")
+    assert (row["in time"], row["failed"]) == ("-", "0") and "not comparable" in table.note

@@ -21,7 +21,7 @@ from metaopt._util import trees
 from metaopt._util.errors import MetaoptError, construct, lookup, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar
-from metaopt.baselines import registry, roles, schedules, spaces, wrappers
+from metaopt.baselines import from_torch, registry, roles, schedules, spaces, wrappers
 from metaopt.baselines.scaled import ByRole
 from metaopt.baselines.spaces import Dimensions
 from metaopt.benchmark import ranges
@@ -69,7 +69,7 @@ class Factory:
     @property
     def runs_as_it_is(self) -> bool:
         """Whether a SPEC means it untreated: it is learned, or a `base.Optimizer` with its rate."""
-        if isinstance(self.example, _FromOptax) or getattr(self.example, "on_host", False):
+        if isinstance(self.example, _FromOptax) or self._is_on_host:
             return False
         default = self._defaults.get(str(self._rate_name), inspect.Parameter.empty)
         has_default = RATE not in self._options and default is not inspect.Parameter.empty
@@ -160,17 +160,23 @@ class Factory:
     def _takes_schedules(self) -> bool:
         """Whether the factory's rate may be a function of the step, as in optax."""
         own = self._split(self._sample)[0]
-        return _traces(lambda rate: self._make(own, lambda step: rate, 1))
+        return not self._is_on_host and _traces(lambda rate: self._make(own, lambda _: rate, 1))
+
+    @property
+    def _is_on_host(self) -> bool:
+        return getattr(self.example, "on_host", False)
 
     def _make(self, own: Mapping[str, Any], rate: Any, num_steps: Scalar) -> Any:
         options = dict(own)
-        if "betas" in self._defaults and options.keys() & _BETAS - self._defaults.keys():
+        if "betas" in self._defaults and (options.keys() - self._defaults.keys()) & {*_BETAS}:
             usual = zip(_BETAS, self._defaults["betas"], strict=True)
             options["betas"] = tuple(options.pop(key, default) for key, default in usual)
         if "num_steps" in self._defaults and "num_steps" not in self._given:
             options["num_steps"] = num_steps
         if unknowns := [k for k in options if k not in self._defaults and not self._is_open]:
             raise unknown(f"option of {self._label}:", unknowns[0], self._defaults)
+        if from_torch.is_torch_class(self._function):
+            return from_torch.from_torch(self._function, learning_rate=rate, **options)
         options |= {self._rate_name: rate} if self._rate_name else {}
         for key, default in self._defaults.items():
             if default is inspect.Parameter.empty and key not in options:
@@ -187,15 +193,17 @@ class Factory:
     def host_code(self) -> str:
         """Hashes an optimizer that runs outside JAX, since no compiled program shows its code.
 
-        The hash covers the source of its module, and the steps that it takes on a toy problem.
+        The hash covers its options, its module's source, and its steps on a toy problem.
         """
-        if not getattr(self.example, "on_host", False):
+        if not self._is_on_host:
             return ""
-        source = ""
+        source = steps = ""
         with contextlib.suppress(OSError, TypeError):  # a class from a notebook has no source
             source = inspect.getsource(inspect.getmodule(self._function) or self._function)
-        steps = trees.digest(jax.jit(lambda: _toy_run(self.example))())
-        return hashlib.sha256((source + self.example.name + steps).encode()).hexdigest()
+        with contextlib.suppress(MetaoptError):  # it may fit only the user's own model
+            steps = trees.digest(jax.jit(lambda: _toy_run(self.example))())
+        parts = self.example.name, self._options, source, steps
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def rate_name(function: Callable[..., Any], options: Mapping[str, Any]) -> str | None:
@@ -227,8 +235,11 @@ class Scheduled(wrappers.Wrapper):
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         rate: Any = schedules.bind(self.schedule, num_steps)
 
-        def inner(count: Any) -> optax.GradientTransformationExtraArgs:
-            optimizer = self.make(rate if self.takes_schedules else rate(count))
+        def inner(count: jax.Array | None) -> optax.GradientTransformationExtraArgs:
+            if self.takes_schedules:
+                optimizer = self.make(rate)
+            else:
+                optimizer = self.optimizer if count is None else self.make(rate(count))
             return optimizer.as_optax(num_steps, self.layout, self.facts)
 
         def update(grad: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
@@ -237,7 +248,7 @@ class Scheduled(wrappers.Wrapper):
             return steps, (inner_state, count + 1)
 
         return optax.GradientTransformationExtraArgs(
-            lambda params: (inner(0).init(params), jnp.int32(0)), update
+            lambda params: (inner(None).init(params), jnp.int32(0)), update
         )
 
 
