@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_close, random_tree
 
 from metaopt import Layout, MetaoptError, baselines, benchmark
-from metaopt.benchmark import candidates
+from metaopt.benchmark import candidates, search
 from metaopt.benchmark.report import export, tables
 
 STEPS, RATES = 40, "1e-4..1"
@@ -129,8 +129,13 @@ def test_a_bad_factory_is_named():
         benchmark.tunable("mine", optax.sgd(0.1))
     with pytest.raises(MetaoptError, match="Did you mean momentum"):
         benchmark.tunable("mine", optax.sgd, momentun=0.5)
-    with pytest.warns(UserWarning, match="without the schedule"):
-        benchmark.tunable("mine", lambda speed: optax.sgd(speed), speed="0.1..1")
+
+
+def test_a_rate_of_any_name_gets_the_schedule_and_the_total_decay():
+    mine = benchmark.tunable("mine", lambda eta: optax.adam(eta), eta=RATES)
+    point = {"eta": 0.05, "weight_decay": 0.3 * 0.05 * STEPS, "outer_rate_factor": 3.0}
+    ours = weights_after(mine, search.as_options(point, mine.space, STEPS))
+    assert_close(ours, weights_after(full("adamw")), 1e-4, 1e-5)
 
 
 @pytest.mark.slow

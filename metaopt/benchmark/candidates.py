@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -125,7 +124,8 @@ def tunable(label: str, factory: Callable[..., Any], /, **options: Any) -> Candi
         label: Its name in the results.
         factory: A function that returns an optax transformation or a `base.Optimizer`, or a class
             of `base.Optimizer` or of `torch.optim`. Its rate is named `learning_rate`, `lr` or
-            `step_size`. If it takes `num_steps`, it is told that, and keeps its own schedule.
+            `step_size`; without one, the schedule multiplies its steps. If it takes `num_steps`,
+            it is told that, and keeps its own schedule.
         **options: The factory's options. `"low..high"` and `"low..start..high"` are searched on a
             log scale, and reach `factory` as traced numbers. `"a|b"` is a choice, and any other
             value is fixed. `schedule` names another schedule, or is None for a constant rate.
@@ -152,12 +152,6 @@ def _from_factory(label: str, factory: factories.Factory, owner: Any, search: Se
         raise MetaoptError(
             f"{label} must give a base.Optimizer or an optax transformation; got "
             f"{factory.example!r}."
-        )
-    if not (factory.has_rate or factory.example.needs_num_steps):
-        warnings.warn(
-            f"{label} has no option learning_rate or lr, so it runs without the schedule, the "
-            "weight decay and the outer rate that the baselines get.",
-            stacklevel=3,
         )
     own = ranges.as_declared(factory.own, owner if isinstance(owner, type) else None)
     rate = {key: span for key, span in own.items() if key == RATE}

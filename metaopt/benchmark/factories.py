@@ -10,7 +10,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from metaopt._util.errors import MetaoptError, construct, lookup, unknown
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer, Scalar
 from metaopt.baselines import from_torch, registry, roles, schedules, spaces, wrappers
-from metaopt.baselines.scaled import ByRole
+from metaopt.baselines.scaled import ByRole, Scaled
 from metaopt.baselines.spaces import Dimensions
 from metaopt.benchmark import ranges
 from metaopt.benchmark.search import RATE
@@ -62,9 +62,12 @@ class Factory:
             self._outside = {_DECAY, _OUTER_RATE} - {*self._options, *self._bound}
 
     @property
-    def has_rate(self) -> bool:
-        """Whether the factory takes a learning rate."""
-        return self._rate_name is not None
+    def _is_treated(self) -> bool:
+        """Whether its rate is searched, or it has no rate and its whole step stands in for one."""
+        is_rate_free = not (self._rate_name or self._bound.keys() & {*_RATE_NAMES})
+        return RATE in self.own or (
+            is_rate_free and bool(self._outside) and not self._has_own_schedule
+        )
 
     @property
     def runs_as_it_is(self) -> bool:
@@ -84,7 +87,7 @@ class Factory:
 
     def usual_space(self) -> Dimensions:
         """Returns what the full search adds to the user's ranges. A fixed rate gets nothing."""
-        if RATE not in self.own:
+        if not self._is_treated:
             return {}
         defaults = dict(self._defaults)
         if isinstance(defaults.get("betas"), tuple) and "betas" not in self._given:
@@ -103,18 +106,22 @@ class Factory:
         """Says whether the factory has the option, and does not branch on its value in Python."""
 
         def make(value: Scalar) -> Optimizer:
-            return self._make(self._split(self._sample)[0] | {key: value}, self._sample[RATE], 1)
+            return self._make(
+                self._split(self._sample)[0] | {key: value}, self._sample.get(RATE), 1
+            )
 
         return key in defaults and (_traces(make) or not _traces(lambda _: self.example))
 
     def build(self, tuned: Mapping[str, Any], num_steps: Scalar) -> Optimizer:
         """Makes the optimizer for these values, which may be traced."""
         own, outside, scheduling, wrapping = self._split(self._options | dict(tuned))
-        rate = tuned.get(RATE, self._options.get(RATE))
-        make = functools.partial(self._make, own, num_steps=num_steps)
-        optimizer, decay_rate = make(rate), rate
+        rate = tuned.get(RATE, self._options.get(RATE, 1.0))
+        optimizer, decay_rate = self._make(own, rate, num_steps), rate
         if schedule := self._schedule(rate, scheduling):
-            optimizer = Scheduled(optimizer, schedule, make, self._takes_schedules)
+            make: Callable[[Any], Optimizer] = functools.partial(Scaled, optimizer)
+            if self._rate_name:
+                make = functools.partial(self._make, own, num_steps=num_steps)
+            optimizer = Scheduled(make(rate), schedule, make, self._takes_schedules)
             decay_rate = schedule
         elif self._has_own_schedule and outside:
             decay_rate = schedules.WarmupLinear(rate)
@@ -150,7 +157,7 @@ class Factory:
             return construct(f"the schedule {name}", kind, scheduling | {RATE: rate})
         if scheduling:
             raise MetaoptError(f"schedule.{next(iter(scheduling))} needs schedule=NAME beside it.")
-        if RATE not in self.own or self._has_own_schedule:
+        if not self._is_treated or self._has_own_schedule:
             return None
         if _is_schedule_free(self.example):
             return schedules.Constant(rate, warmup_fraction=0.05)
@@ -160,7 +167,8 @@ class Factory:
     def _takes_schedules(self) -> bool:
         """Whether the factory's rate may be a function of the step, as in optax."""
         own = self._split(self._sample)[0]
-        return not self._is_on_host and _traces(lambda rate: self._make(own, lambda _: rate, 1))
+        may = self._rate_name is not None and not self._is_on_host
+        return may and _traces(lambda rate: self._make(own, lambda _: rate, 1))
 
     @property
     def _is_on_host(self) -> bool:
@@ -176,7 +184,7 @@ class Factory:
         if unknowns := [k for k in options if k not in self._defaults and not self._is_open]:
             raise unknown(f"option of {self._label}:", unknowns[0], self._defaults)
         if from_torch.is_torch_class(self._function):
-            return from_torch.from_torch(self._function, learning_rate=rate, **options)
+            return from_torch.from_torch(cast(type, self._function), rate, **options)
         options |= {self._rate_name: rate} if self._rate_name else {}
         for key, default in self._defaults.items():
             if default is inspect.Parameter.empty and key not in options:

@@ -76,7 +76,7 @@ def as_point(options: Point, space: Dimensions, steps: int) -> Point:
 
 def _rescaled(point: Point, space: Dimensions, change: Callable[..., float]) -> Point:
     totals = [key for key in point if getattr(space.get(key), "is_total", False)]
-    return point | {key: rounded(change(point[key], point[RATE])) for key in totals}
+    return point | {key: rounded(change(point[key], point.get(RATE, 1))) for key in totals}
 
 
 def on_edge(point: Point, space: Dimensions) -> list[str]:
