@@ -191,7 +191,6 @@ def test_training_ends_as_well_with_the_products_of_a_tpu_and_of_tf32(name):
     exact = final_loss(optimizer, update, steps, seeds)
     for kind in MANTISSA_BITS:
         rounded = final_loss(optimizer, with_rounded_products(update, kind), steps, seeds)
-        print(name, kind, exact, rounded / exact)
         assert rounded < allowed * exact, kind
 
 

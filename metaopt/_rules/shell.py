@@ -79,7 +79,8 @@ def transformation(
         steps, new_state = rule_for(grads, None).update(grads, state, params, **extra)
         # The state keeps its old structure, in which `nnx.Optimizer` may have made a list a dict.
         old, structure = jax.tree.flatten(state)
-        return steps, structure.unflatten(trees.cast_like(jax.tree.leaves(new_state), old))
+        new = trees.cast_like(jax.tree.leaves(new_state), old)
+        return steps, jax.tree.unflatten(structure, new)
 
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         _check_extra_arguments(optimizer, extra)
