@@ -180,7 +180,7 @@ def with_cell(column, value):
         ("a.txt", b"", "is empty"),
         ("a.txt", b"short", "5 characters"),
         ("a.txt", TEXT.encode("cp1252"), "Windows-1252"),
-        ("a.txt", "plain".encode("utf-16-le"), "UTF-16"),
+        ("a.txt", b"plain\0text", "binary"),
         ("a.txt:target=a", TEXT, "Unknown option"),
         ("a.npz", b"", "is empty"),
         ("a.npz", {"x": X}, "named x and y, or x_train and y_train; it holds x"),

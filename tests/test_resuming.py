@@ -79,6 +79,17 @@ def test_a_state_without_master_weights_gets_zeros_for_them(tmp_path):
     assert second["rule_state"].rule["m"].tolist() == [2, 2, 2] and second["z"].tolist() == [2, 2]
 
 
+def test_another_optimizer_state_from_an_older_release_restarts_the_episodes(tmp_path):
+    state, store = stored(tmp_path, {"rule_state": np.ones((2, 3), "float32")}, 1)
+    store.save(1, state, {})
+    _, store = stored(tmp_path, {"rule_state": np.ones((3, 2), "float32")}, 1)
+    with pytest.raises(MetaoptError, match="has changed"):
+        store.restore()
+    (tmp_path / "000000001/checkpoint.json").write_text('{"format_version": 2}')
+    with pytest.warns(UserWarning, match="the episodes start again"):
+        assert store.restore().state == ({"theta": 7}, [])
+
+
 @pytest.mark.parametrize("part", ["index", "arrays"])
 def test_content_that_reads_but_is_not_what_was_saved_is_noticed(part, tmp_path):
     state, store = stored(tmp_path, TREE, 2)

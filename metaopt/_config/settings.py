@@ -11,7 +11,6 @@ import tomli_w
 
 from metaopt._util import files
 from metaopt._util.errors import MetaoptError, unknown
-from metaopt._util.limits import Count, Positive, Whole  # noqa: F401
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 1 << 20

@@ -1,7 +1,7 @@
 """Reading text, and writing files so that a crash loses nothing."""
 
-import codecs
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -11,11 +11,6 @@ from typing import Any
 from metaopt._util.errors import MetaoptError
 
 PathLike = str | os.PathLike[str]
-
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def expand(path: PathLike) -> Path:
@@ -48,20 +43,17 @@ def read_bytes(path: PathLike, kind: str, most_bytes: int) -> bytes:
 
 
 def read_text(path: PathLike, kind: str, most_bytes: int) -> str:
-    """UTF-8, or what a byte order mark declares, with `\\n` for every line ending."""
+    """Reads Unicode text, with `\\n` for every line ending."""
     raw = read_bytes(path, kind, most_bytes)
-    encoding = next((name for marks, name in _BYTE_ORDER_MARKS if raw.startswith(marks)), None)
     try:
-        text = raw.decode(encoding or "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise MetaoptError(
-            f"The {kind} {path} is not {(encoding or 'utf-8').upper()} (see byte {error.start}). "
+            f"The {kind} {path} is not {error.encoding.upper()} (see byte {error.start}). "
             "If its encoding is Windows-1252 or another, save it as UTF-8."
         ) from error
     if "\0" in text:
-        raise MetaoptError(
-            f"The {kind} {path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
-        )
+        raise MetaoptError(f"The {kind} {path} is binary. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

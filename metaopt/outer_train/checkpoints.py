@@ -36,6 +36,7 @@ _DIGITS = 9
 _STEP = "[0-9]" * _DIGITS
 PATTERNS = f"{_STEP}*", "*.orbax-checkpoint-tmp*"
 """These cover all that is written or removed in the folder of the checkpoints."""
+_INNER_STATE = re.compile(r"particles/.*rule_state")
 _MASTER_WEIGHTS = re.compile(r"rule_state(/layout_\w+)?/master(/|$)")
 _CHECKSUM = np.dtype("<u4")
 
@@ -161,11 +162,18 @@ class Checkpoints:
             return Checkpoint(step, self._read_format_1(path, index), index["notes"], {})
         if _with_checksum(index) != index:
             raise OSError("its index does not match its checksum")
-        is_stored = self._stored_bytes(index["leaves"])
+        is_stored = self._stored_bytes(index["leaves"], (path / _INDEX_OF_FORMAT_1).exists())
         whole = ["shared", "weights"] if index.get("has_weights") else ["shared"]
         arrays = {name: _array(path, name).read().result() for name in whole}
         for name in whole:
             _verify(arrays[name], step, [0])
+        weights = {}
+        if "weights" in whole:
+            weights = safetensors.numpy.load(arrays["weights"][0, : -_CHECKSUM.itemsize].tobytes())
+        shared = jax.tree.map(lambda x: x[0], _split(arrays["shared"], self._row.shared))
+        state = State(trees.wrap_keys(mesh.replicate(shared), self._shapes.shared), [])
+        if is_stored is None:
+            return Checkpoint(step, _without_episodes(state, path), index["notes"], weights)
         # On another number of devices, the rows that only pad are left out or filled with zeros.
         indices = mesh.own_indices(self._pairs)
         is_real, filled = indices < self._pairs, np.zeros((len(indices), len(is_stored)), np.uint8)
@@ -173,26 +181,26 @@ class Checkpoints:
             own_rows = _array(path, "particles")[indices[is_real]].read(order="C").result()
             _verify(own_rows, step, indices[is_real])
             filled[np.ix_(is_real, is_stored)] = own_rows
-        shared = jax.tree.map(lambda x: x[0], _split(arrays["shared"], self._row.shared))
         particles = jax.tree.map(mesh.from_own_rows, _split(filled, self._row.particles))
-        state = trees.wrap_keys(State(mesh.replicate(shared), particles), self._shapes)
-        weights = {}
-        if "weights" in whole:
-            weights = safetensors.numpy.load(arrays["weights"][0, : -_CHECKSUM.itemsize].tobytes())
+        state = state._replace(particles=trees.wrap_keys(particles, self._shapes.particles))
         return Checkpoint(step, state, index["notes"], weights)
 
-    def _stored_bytes(self, found: dict[str, str]) -> np.ndarray:
-        """Marks the bytes of today's row that are in a stored one. Refuses any other difference.
+    def _stored_bytes(self, found: dict[str, str], is_older: bool) -> np.ndarray | None:
+        """Marks the bytes of today's row that are in a stored one, and refuses other differences.
 
-        A row may lack the float32 master copies of narrow weights. They restart from zeros.
+        A row may lack the float32 master copies of narrow weights, which restart from zeros. The
+        result is None if an older release gave the inner optimizers another state than today's.
         """
         expected = packed.describe(self._row)
         older = [text for path, text in expected.items() if not _MASTER_WEIGHTS.search(path)]
-        if len(older) == len(expected) or older != list(found.values()):
-            self._check_fit(found, expected)
-            return np.ones(trees.nbytes(self._row.particles) + _CHECKSUM.itemsize, bool)
-        is_master = packed.marked_bytes(self._row.particles, _MASTER_WEIGHTS.search)
-        return np.append(~is_master, np.ones(_CHECKSUM.itemsize, bool))
+        if len(older) < len(expected) and older == list(found.values()):
+            is_master = packed.marked_bytes(self._row.particles, _MASTER_WEIGHTS.search)
+            return np.append(~is_master, np.ones(_CHECKSUM.itemsize, bool))
+        changed = {path for path, _ in found.items() ^ expected.items()}
+        if is_older and changed and all(_INNER_STATE.match(path) for path in changed):
+            return None
+        self._check_fit(found, expected)
+        return np.ones(trees.nbytes(self._row.particles) + _CHECKSUM.itemsize, bool)
 
     def _read_format_1(self, path: Path, index: dict[str, Any]) -> State:
         """Reads one array of bytes. The paths have changed since, so the order decides."""
@@ -214,12 +222,7 @@ class Checkpoints:
         if _fits(particles, self._plain.particles):
             placed = self._mesh.shard(particles)
             return state._replace(particles=_arrange(placed, self._shapes.particles))
-        warnings.warn(
-            f"The inner training runs in {path} have other shapes than today's. Theta and the "
-            "outer optimizer go on, and the episodes start again.",
-            stacklevel=1,
-        )
-        return state
+        return _without_episodes(state, path)
 
     def _check_fit(self, found: dict[str, str], expected: dict[str, str]) -> None:
         for path in found | expected:
@@ -233,6 +236,15 @@ class Checkpoints:
             f"A task or the optimizer has changed since the checkpoint in {self._folder}: "
             f"{difference}. Choose another --out."
         )
+
+
+def _without_episodes(state: State, path: Path) -> State:
+    warnings.warn(
+        f"The inner training runs in {path} have other shapes than today's. Theta and the outer "
+        "optimizer continue, and the episodes start again.",
+        stacklevel=1,
+    )
+    return state._replace(particles=[])
 
 
 def _array(path: Path, name: str) -> Any:

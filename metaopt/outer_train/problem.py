@@ -232,7 +232,9 @@ def _check_frozen(problem: Problem) -> None:
     paths = list(trees.by_path(problem.theta_shapes))
     for text in problem.recipe.frozen:
         if not any(text in path for path in paths):
-            raise unknown("part of theta in frozen:", text, {path.split("/")[0] for path in paths})
+            whose = problem.recipe.init_from or problem.recipe.optimizer
+            parts = {path.split("/")[0] for path in paths}
+            raise unknown(f"part of theta in frozen, for {whose}:", text, parts)
     if not problem.split(problem.theta_shapes)[0]:
         raise MetaoptError(
             "There is nothing to meta-train: theta is empty, or all of it is frozen."
