@@ -24,15 +24,15 @@ pytestmark = pytest.mark.slow
 OPTIMIZERS = {
     "pretrained": metaopt.pretrained,
     "muon": lambda: baselines.get("muon", learning_rate=0.02, clip_norm=0.1, ema=0.5),
-    "shampoo": lambda: baselines.Shampoo(0.01, update_every=2, block_size=4),
+    "shampoo": lambda: baselines.Shampoo(0.01, update_every=2, block_size=5),
 }
 
 
 def make_model():
     """Returns a model whose shards are uneven, and in the last layer empty."""
     torch.manual_seed(0)
-    hidden = [nn.Sequential(nn.Linear(7, 11), nn.Tanh(), nn.Linear(11, 7)) for _ in range(2)]
-    return nn.Sequential(nn.Embedding(13, 7), *hidden, nn.LayerNorm(7), nn.Linear(7, 1))
+    hidden = [nn.Sequential(nn.Linear(25, 35), nn.Tanh(), nn.Linear(35, 25)) for _ in range(2)]
+    return nn.Sequential(nn.Embedding(13, 25), *hidden, nn.LayerNorm(25), nn.Linear(25, 1))
 
 
 def train(model, optimizer, steps, rank=0, size=1):

@@ -169,12 +169,13 @@ def origins(nodes: Sequence[Node]) -> dict[Node, Origin]:
         given = [(x, found[x]) for x in node.inputs]
         own = [(x, origin) for x, origin in given if origin.tensor is not None]
         stage = max((origin.stage for _, origin in given), default=0)
+        # What has combined several parameters outweighs a smaller share of one parameter's work.
+        combined = [x for x, origin in given if origin.tensor is None and origin.stage]
+        least = max([2, *((x.inputs[0] if x.op == "expand" else x).size for x in combined)])
+        goes_on = any(origin.stage == stage or x.size >= least for x, origin in own)
         if not own:
             found[node] = Origin(node.params.get("tensor"), stage)
-        # A number that joins a running total over the model is no longer one parameter's work.
-        elif len({origin.tensor for _, origin in own}) == 1 and any(
-            origin.stage == stage or x.size > 1 for x, origin in own
-        ):
+        elif goes_on and len({origin.tensor for _, origin in own}) == 1:
             found[node] = Origin(own[0][1].tensor, stage)
         else:
             found[node] = Origin(None, max(stage, *(origin.stage + 1 for _, origin in own)))

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from metaopt.torch._translation import graph
 from metaopt.torch._translation.graph import Node
 
-_WORTH_RECOMPUTING = 1 << 12
+LARGE = 1 << 12
+"""The number of entries from which a value's memory matters more than its operation's launch."""
 
 
 def recompute(writes: Sequence[Node]) -> list[Node]:
@@ -20,10 +21,10 @@ def recompute(writes: Sequence[Node]) -> list[Node]:
     origins = graph.origins(nodes)
     cheap: set[Node] = set()
     for node in nodes:
-        large = [x for x in node.inputs if x.size >= _WORTH_RECOMPUTING]
+        large = [x for x in node.inputs if x.size >= LARGE]
         is_simple = node.is_elementwise or node.op in graph.VIEWS
         is_from_inputs = all(x in cheap or x.op in graph.BUFFERS for x in large)
-        if node.size >= _WORTH_RECOMPUTING and is_simple and is_from_inputs:
+        if node.size >= LARGE and is_simple and is_from_inputs:
             cheap.add(node)
     versions: dict[int, dict[Node, Node]] = collections.defaultdict(dict)
     new: dict[Node, Node] = {}

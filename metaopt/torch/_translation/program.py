@@ -58,7 +58,7 @@ def translate(
         if value is not inputs[index] and value.size
     ]
     writes = ordering.recompute(unstack(_fused(writes), 0 if team else _WORTH_UNSTACKING))
-    writes = [write.but(inputs=[write.inputs[0], _own(write.inputs[1])]) for write in writes]
+    writes = [x.but(inputs=[x.inputs[0], _own(x.inputs[1])]) for x in _deduplicated(writes)]
     if team is None:
         return _Writer(ordering.order(writes, None), device).module([])
     return _Writer(
@@ -86,6 +86,25 @@ def _fused(outputs: Sequence[Node]) -> list[Node]:
         return node.but(inputs=xs)
 
     return graph.rewritten(outputs, fuse)
+
+
+def _deduplicated(outputs: Sequence[Node]) -> list[Node]:
+    """Computes each small or constant value once. Keeping other large ones would cost memory."""
+    known: dict[Any, Node] = {}
+    constants: set[Node] = set()
+
+    def merge(node: Node, xs: list[Node]) -> Node:
+        is_constant = node.op == "constant" or (bool(xs) and constants.issuperset(xs))
+        is_simple = node.is_elementwise or node.op in (*graph.VIEWS, "constant")
+        if not is_simple or not (is_constant or node.size < ordering.LARGE):
+            return node.but(inputs=xs)
+        params = node.params["value"].tobytes() if node.op == "constant" else str(node.params)
+        key = node.op, tuple(xs), node.shape, node.dtype, params
+        found = known.setdefault(key, node.but(inputs=xs))
+        constants.update([found] if is_constant else [])
+        return found
+
+    return graph.rewritten(outputs, merge)
 
 
 def _subprogram(jaxpr: Any, device: torch.device) -> fx.GraphModule:
