@@ -83,3 +83,21 @@ def test_a_class_that_cannot_step_is_named():
     assert is_torch_class(torch.optim.LBFGS) and not is_torch_class(baselines.SGD)
     with pytest.raises(MetaoptError, match=r"LBFGS cannot take a plain step.*closure"):
         trajectory(from_torch(torch.optim.LBFGS, 1.0), jnp.ones(2), jnp.ones((1, 2)))
+
+
+@pytest.mark.slow
+def test_sgd_scores_as_its_built_in_twin(tmp_path):
+    results = metaopt.benchmark.run(
+        optimizers=metaopt.benchmark.tunable("mine", torch.optim.SGD, lr="1e-2..1"),
+        references="sgd:learning_rate=1e-2..1,label=twin",
+        tasks="wine_mlp",
+        steps=20,
+        seeds=2,
+        trials=4,
+        max_budget=1,
+        progress=False,
+        out=tmp_path,
+    )
+    ours, theirs = (results.cell(name, "wine_mlp").outcome for name in ("mine", "twin"))
+    assert [trial.tuned for trial in ours.trials] == [trial.tuned for trial in theirs.trials]
+    assert_close(np.array(ours.finals("valid/loss")), np.array(theirs.finals("valid/loss")), 1e-3)

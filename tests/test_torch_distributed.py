@@ -116,11 +116,13 @@ def test_processes_share_the_work_and_take_one_processs_steps(folder, name, ways
     model = make_model()
     optimizer = metaopt.torch.Optimizer(model, OPTIMIZERS[name](), 20)
     flops, expected = train(model, optimizer, range(6)), list(model.state_dict().values())
+    # Shampoo's inverse roots magnify the rounding of a gradient that is summed in another order.
+    tolerance = 5e-4 if name == "shampoo" else 1e-4
     for how in ways.split():
         results = [torch.load(path) for path in sorted(folder.glob(f"{how}:{name}?.pt"))]
         assert len(results) == 2 + (how == "resume")
         for weights, own_flops, own_state in results:
-            torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-4)
+            torch.testing.assert_close(weights, expected, rtol=1e-3, atol=tolerance)
             torch.testing.assert_close(weights, results[0][0], rtol=0, atol=0)
             assert 0 < own_flops < 0.75 * flops
             assert how == "ddp" or name == "shampoo" or own_state < 0.8 * state_size(optimizer)
