@@ -77,6 +77,8 @@ class Architecture(LearnedOptimizer):
     """Whether the rule reads the batch's loss."""
     needs_num_steps: ClassVar[bool] = False
     """Whether the rule reads the length of the run."""
+    reads_facts: ClassVar[bool] = False
+    """Whether `start` also takes the run's `Facts`, as its last argument."""
     pools_vectors: ClassVar[bool] = False
     """Whether zeros may be appended to a vector, so that vectors of all lengths compile as one."""
     mostly_products: ClassVar[bool] = False
@@ -110,7 +112,7 @@ class Architecture(LearnedOptimizer):
         return [Leaf(view, is_declared(layout), self.kind(view)) for view in views(layout, params)]
 
     @abc.abstractmethod
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> Tree:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> Tree:
         """Returns the rule's first state."""
 
     @abc.abstractmethod
@@ -155,7 +157,7 @@ class PerTensor(Architecture):
     def step_tensor(self, theta: Tree, state: Tree, tensor: Tensor) -> tuple[jax.Array, Tree]:
         """Returns what to subtract from the tensor, and its next state."""
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> Bucketed:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> Bucketed:
         def start_one(kind: Hashable, param: jax.Array) -> tuple[Tree]:
             return (self.start_tensor(theta, param, kind),)
 
@@ -232,8 +234,9 @@ class _Learned(Optimizer):
             buckets, zero = buckets_of(params), jnp.zeros((), jnp.int32)
             if not buckets.count:
                 return LearnedState(zero, ())
-            weights, facts = buckets.collect(params), self.facts or Facts()
-            return LearnedState(zero, architecture.start(theta, buckets, weights, facts))
+            weights = buckets.collect(params)
+            facts = [self.facts or Facts()] if architecture.reads_facts else []
+            return LearnedState(zero, architecture.start(theta, buckets, weights, *facts))
 
         def update(
             grads: Tree, state: LearnedState, params: Tree = None, **extra: Any

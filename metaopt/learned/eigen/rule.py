@@ -22,7 +22,6 @@ from jax.typing import ArrayLike
 
 from metaopt._cpu.sums import sum_each
 from metaopt._rules.buckets import Bucketed, Buckets, Leaf, is_vector
-from metaopt._rules.facts import Facts
 from metaopt._rules.newton_schulz import orthogonalize_whitened
 from metaopt._util.control import only_when
 from metaopt._util.limits import NonNegative
@@ -88,7 +87,7 @@ class Eigen(Architecture):
     def init(self, key: jax.Array) -> Tree:
         return controller.first_theta()
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> EigenState:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> EigenState:
         def start_one(param: jax.Array) -> tuple[Statistics, jax.Array | None]:
             shape = math.prod(param.shape[:-1]), param.shape[-1]
             longest = 0 if is_vector(shape) else self.max_side

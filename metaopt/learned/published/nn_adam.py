@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt._rules.buckets import Bucketed, Buckets
-from metaopt._rules.facts import Facts
 from metaopt._util import trees
 from metaopt._util.limits import NonNegative
 from metaopt._util.trees import Tree
@@ -69,7 +68,7 @@ class NNAdam(Architecture):
             "to_controls": trees.zeros(networks.init_linear(key, self.lstm_size, 4)),
         }
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> NNAdamState:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> NNAdamState:
         moments = buckets.map(lambda param: features.zeros(2, param), params)
         controls = jnp.tile(theta["first_controls"], (buckets.count, 1))
         return NNAdamState(moments, controls, networks.start_lstm(theta["lstm"], buckets.count))

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from metaopt._rules.buckets import Bucketed, Buckets
-from metaopt._rules.facts import Facts
 from metaopt._util.limits import NonNegative
 from metaopt._util.trees import Tree
 from metaopt.learned import features, networks
@@ -97,7 +96,7 @@ class RNNMLP(Architecture):
             "to_lstm": networks.init_linear(keys[4], self.lstm_size, _LSTM_TO_LSTM),
         }
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> RNNMLPState:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> RNNMLPState:
         m, v = (buckets.map(lambda p: features.zeros(len(_DECAYS), p), params) for _ in range(2))
         return RNNMLPState(
             m,

@@ -10,7 +10,6 @@ import numpy as np
 
 from metaopt._cpu.entrywise import mean_squares
 from metaopt._rules.buckets import Bucketed, Buckets
-from metaopt._rules.facts import Facts
 from metaopt._util import trees
 from metaopt._util.limits import Flag, NonNegative
 from metaopt._util.trees import Tree
@@ -104,7 +103,7 @@ class _Steered(Architecture):
             },
         }
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> SteeredState:
+    def start(self, theta: Tree, buckets: Buckets, params: Bucketed) -> SteeredState:
         history = _LossHistory(*(jnp.full(_LOSS_AVERAGES, x, jnp.float32) for x in (0, 1e12)))
         lstm = networks.start_lstm(theta["controller"]["lstm"], buckets.count)
         moments = buckets.map(Moments.start, params)

@@ -21,6 +21,8 @@ from metaopt.learned.whitened import controller, rule
 from metaopt.learned.whitened.rule import Hyperparameters, Statistics
 from metaopt.learned.whitened.signals import TINY, Feedback, Memory, Sums, Tensors, Time
 
+_UNSTATED = Facts()
+
 
 class WhitenedState(NamedTuple):
     """The state of `whitened` for a whole model."""
@@ -56,6 +58,7 @@ class Whitened(Architecture):
     weight_decay: NonNegative = 0.0
 
     needs_num_steps: ClassVar[bool] = True
+    reads_facts: ClassVar[bool] = True
     pools_vectors: ClassVar[bool] = True
     mostly_products: ClassVar[bool] = True
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
@@ -80,7 +83,9 @@ class Whitened(Architecture):
     def init(self, key: jax.Array) -> Tree:
         return controller.first_theta(key, self.hidden_size, self.network)
 
-    def start(self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts) -> WhitenedState:
+    def start(
+        self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts = _UNSTATED
+    ) -> WhitenedState:
         statistics, power_sums = buckets.map(_start_tensor, params, by_kind=True)
         facts = Facts(
             facts.epochs if self.epochs is None else self.epochs,
