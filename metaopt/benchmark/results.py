@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,17 @@ from metaopt.benchmark.candidates import Candidate
 from metaopt.benchmark.records import Cell, Outcome, Record, TaskRecord
 from metaopt.benchmark.scoring import Gap, Interval, Match, Speedup
 from metaopt.layout import Layout
+
+
+class Pair(NamedTuple):
+    """Two cells on one task."""
+
+    task: TaskRecord
+    """The task."""
+    ours: Cell
+    """The optimizer's cell."""
+    theirs: Cell
+    """The reference's cell."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,6 +166,11 @@ class Results:
     def failures(self) -> list[Cell]:
         """The cells that raised an error."""
         return [cell for cell in self.record.cells if cell.error]
+
+    def pairs(self, optimizer: str, reference: str | None = None, variant: str = "") -> list[Pair]:
+        """Lists an optimizer's cell and a reference's on each task, by default the first's."""
+        names = optimizer, reference or self.record.references[0]
+        return [Pair(t, *(self.cell(n, t.name) for n in names)) for t in self.tasks(variant)]
 
     def scores(self, optimizer: str, task: TaskRecord) -> np.ndarray:
         """Returns the final score of each seed, with a row for each member if there are several.

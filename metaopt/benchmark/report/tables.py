@@ -120,8 +120,8 @@ def ranking(results: Results, reference: str, variant: str = "") -> Table:
         return one.bound + _mean(list(one.wall_clock.values())) if is_timed else "-"
 
     def step_time(one: Standing) -> str:
-        cells = ([results.cell(o, t.name) for o in (one.optimizer, reference)] for t in tasks)
-        return _mean([ratio for pair in cells if (ratio := _step_ratio(*pair))])
+        pairs = results.pairs(one.optimizer, reference, variant)
+        return _mean([ratio for _, ours, theirs in pairs if (ratio := _step_ratio(ours, theirs))])
 
     columns: dict[str, Callable[[Standing], str]] = {"optimizer": lambda s: s.optimizer}
     if has_speedups(results):
@@ -275,8 +275,7 @@ def compute(results: Results) -> Table:
     reference, rows = results.record.references[0], []
     for name in _order(results):
         counts, seconds, step_ratios, total_ratios = [], [], [], []
-        for task in results.tasks():
-            ours, theirs = results.cell(name, task.name), results.cell(reference, task.name)
+        for task, ours, theirs in results.pairs(name):
             if ours.timing and (ratio := _step_ratio(ours, theirs)):
                 counts.append(runs(ours))
                 seconds.append(task.steps * ours.timing.step_seconds)
