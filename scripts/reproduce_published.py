@@ -9,6 +9,7 @@ import argparse
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from metaopt import baselines, tasks
@@ -62,7 +63,7 @@ def scores(name: str, seeds: int) -> list[float]:
         keys = jax.random.split(key, 1 + (task.num_steps or 0))
         state = inner.start(task, optimizer, task.init(keys[0]), task.num_steps)
         state, _ = jax.lax.scan(step, state, keys[1:])
-        rows = task.batch_of(data, jax.numpy.arange(task.num_rows(split) or 0), split)
+        rows = task.batch_of(data, jnp.arange(task.num_rows(split) or 0), split)
         return inner.evaluate(task, optimizer.get_params(state), {}, rows, key)[metric]
 
     return [float(run(task.data, jax.random.key(seed))) for seed in range(seeds)]

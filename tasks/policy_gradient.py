@@ -1,7 +1,7 @@
 """Reinforcement learning as a task:  metaopt benchmark --tasks tasks/policy_gradient.py:task
 
-A motor must bring a pendulum upright. The reward is the cosine of its angle, so the return, and
-with it the loss, changes sign as the policy learns.
+A motor must bring a pendulum upright. The reward is the cosine of its angle, less a cost of spin.
+So the return, and with it the loss, changes sign as the policy learns.
 """
 
 from types import MappingProxyType
@@ -30,15 +30,15 @@ def play(params, state, key, steps):
     def step(state, noise):
         seen, (angle, spin) = observe(state), state.T
         action = policy(params, seen) + NOISE * noise
-        spin += 0.1 * (10 * jnp.sin(angle) + 8 * jnp.tanh(action) - spin / 2)
+        spin += 0.1 * (10 * jnp.sin(angle) + 15 * jnp.tanh(action) - spin / 2)
         angle += 0.1 * spin
-        return jnp.stack([angle, spin], -1), (seen, action, jnp.cos(angle))
+        return jnp.stack([angle, spin], -1), (seen, action, jnp.cos(angle) - (spin / 8) ** 2)
 
     return jax.lax.scan(step, state, jax.random.normal(key, (steps, len(state))))
 
 
 class Pendulum(metaopt.tasks.Task):
-    num_steps = 500
+    num_steps = 100
     metric = "max:return"
     higher_is_better = MappingProxyType({"return": True})
 

@@ -68,10 +68,10 @@ KNOWN = {
     "distilbert_full": ("2fc12f37ddfa", 0.16),
     "distilgpt2_full": ("952709cfb500", 0.07),
     "shakespeare_nanogpt": ("53270019dc00", 1.53),
-    "mnist1d_linear": ("TODO", 200.0),
-    "mnist1d_mlp": ("TODO", 200.0),
-    "mnist1d_cnn": ("TODO", 200.0),
-    "mnist1d_gru": ("TODO", 200.0),
+    "mnist1d_linear": ("3b192846322b", 200.0),
+    "mnist1d_mlp": ("3b192846322b", 200.0),
+    "mnist1d_cnn": ("3b192846322b", 200.0),
+    "mnist1d_gru": ("3b192846322b", 200.0),
 }
 OTHER_RUNGS = set(catalog.SUITES["ladder"]) - {"ladder_centre"}
 
@@ -168,6 +168,7 @@ def test_the_ladder_varies_one_thing_at_a_time():
     assert [max(x) / min(x) for x in places.values()] == [16, 8, 64, 100]
 
 
+@pytest.mark.slow
 def test_nanogpt_scores_each_character_once_and_sees_no_later_one():
     stream = np.arange(90, dtype=np.int8)
     task = dataclasses.replace(
@@ -404,8 +405,8 @@ def test_the_actor_critic_reports_the_true_return_and_learns_the_best_policy():
 @pytest.mark.slow
 def test_the_worked_example_of_reinforcement_learning_learns():
     (task,) = tasks.from_spec(f"{ROOT}/tasks/policy_gradient.py:task")
-    scores, losses = trained(task, baselines.AdamW(0.03), 150)
-    assert scores["return"][0] < -30 and scores["return"][1] > 20 and losses[0] > 0 > losses[-1]
+    scores, losses = trained(task, baselines.AdamW(0.01), task.num_steps)
+    assert scores["return"][0] < -20 and scores["return"][1] > 40 and losses[0] > 0 > losses[-1]
 
 
 def test_scale_enlarges_a_task_within_its_regime():

@@ -11,7 +11,6 @@ from metaopt.tasks.sampled import catalog as sampled
 from metaopt.tasks.supervised import Supervised
 
 BuiltIn = Analytic | real.RealTask
-FineTuning = real.RealTask  # until `metaopt list` uses `listing`
 _Table = dict[str, BuiltIn]
 
 _manual = partial(datasets.ascii_text, "python_manual", datasets.python_manual)

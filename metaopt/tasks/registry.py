@@ -94,7 +94,7 @@ def configure(family: Any, name: str, options: dict[str, Any], used: Iterable[st
     check_options(name, options, [*own, *used])
     if options:
         name += ":" + ",".join(f"{key}={value}" for key, value in sorted(options.items()))
-    changes = {key: options[key] for key in own if key in options}
+    changes = {key: options[key] for key in own if key in options and key not in used}
     family = dataclasses.replace(family, **changes) if changes else copy.copy(family)
     object.__setattr__(family, "name", name)  # the copy may be of a frozen dataclass
     if "width" in changes:

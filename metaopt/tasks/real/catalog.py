@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
+import jax
+
 from metaopt._util.errors import check_count
 from metaopt.layout import Layout
 from metaopt.tasks import models as m
@@ -103,8 +105,12 @@ def _minilm(scale: int) -> NewHead:
     )
 
 
-def _policy_gradient(environment: environments.Environment, batch: int, steps: int) -> _AtScale:
-    return lambda scale: PolicyGradient(environment, 64, batch * scale, steps, width=scale)
+def _policy_gradient(
+    environment: environments.Environment, activation: Callable[[jax.Array], jax.Array], steps: int
+) -> _AtScale:
+    return lambda scale: PolicyGradient(
+        environment, 64, 128 * scale, steps, activation, width=scale
+    )
 
 
 def _with_head(*embeddings: str) -> Layout:
@@ -234,7 +240,7 @@ _MORE_VALID: dict[str, _AtScale] = {
         batch_size=512,
         steps=5000,
     ),
-    "cart_pole_a2c": _policy_gradient(environments.SwingUp(), batch=512, steps=1500),
+    "cart_pole_a2c": _policy_gradient(environments.SwingUp(), jax.nn.tanh, steps=6000),
     "wordnet_long": _from_scratch(
         text.wordnet_characters(),
         partial(_gpt, size=32),
@@ -303,7 +309,7 @@ _TEST_2: dict[str, _AtScale] = {
         batch_size=32,
         steps=4500,
     ),
-    "snake_a2c": _policy_gradient(environments.Snake(), batch=128, steps=2500),
+    "snake_a2c": _policy_gradient(environments.Snake(), jax.nn.relu, steps=2500),
     "german_long": _from_scratch(
         text.german_characters(16),
         partial(m.lstm, size=64),

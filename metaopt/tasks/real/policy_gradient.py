@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -52,13 +53,6 @@ def advantages(rewards: jax.Array, values: jax.Array, ended: jax.Array) -> jax.A
     return jax.lax.scan(earlier, jnp.zeros_like(errors[0]), (errors, discounts), reverse=True)[1]
 
 
-def _mlp(layers: Tree, x: jax.Array) -> jax.Array:
-    for name in ("first", "second", "head"):
-        x = product(x, layers[name]["w"]) + jnp.expand_dims(layers[name]["b"], range(x.ndim - 1))
-        x = x if name == "head" else jnp.tanh(x)
-    return x
-
-
 @dataclasses.dataclass(frozen=True)
 class PolicyGradient(Task):
     """The loss is minus the return, and its gradient is the actor-critic's estimate.
@@ -75,6 +69,8 @@ class PolicyGradient(Task):
     """The number of environments."""
     num_steps: int
     """The step budget."""
+    activation: Callable[[jax.Array], jax.Array] = jnp.tanh
+    """The activation of the hidden layers."""
     width: float = 1.0
     """A factor on `size`."""
     name: str = "task"
@@ -95,7 +91,7 @@ class PolicyGradient(Task):
 
     @property
     def model_name(self) -> str:
-        return f"an actor and a critic of width {self._hidden}"
+        return f"a {self.activation.__name__} actor and critic of width {self._hidden}"
 
     @property
     def _hidden(self) -> int:
@@ -158,9 +154,9 @@ class PolicyGradient(Task):
         episodes, (seen, actions, rewards, ended) = self._play(
             acting, model_state, fresh, key, True
         )
-        values = _mlp(params["critic"], jnp.concatenate([seen, self._observe(episodes)[None]]))
-        # The critic's unit is a good policy's discounted return, so that its output is of order 1.
+        values = self._mlp(params["critic"], jnp.concatenate([seen, self._observe(episodes)[None]]))
         values = values[..., 0]
+        # The critic's unit is a good policy's discounted return, so that its output is of order 1.
         unit = self.environment.good_return / self.environment.horizon / (1 - _DISCOUNT)
         estimates = jax.lax.stop_gradient(advantages(rewards / unit, values, ended))
         targets = jax.lax.stop_gradient(values[:-1]) + estimates
@@ -172,6 +168,13 @@ class PolicyGradient(Task):
         loss = surrogate - jax.lax.stop_gradient(surrogate) - mean_return
         return loss, (episodes, {"return": mean_return})
 
+    def _mlp(self, layers: Tree, x: jax.Array) -> jax.Array:
+        for name in ("first", "second", "head"):
+            bias = jnp.expand_dims(layers[name]["b"], range(x.ndim - 1))
+            x = product(x, layers[name]["w"]) + bias
+            x = x if name == "head" else self.activation(x)
+        return x
+
     def _start(self, keys: jax.Array) -> Episodes:
         states, zeros = jax.vmap(self.environment.reset)(keys), jnp.zeros(len(keys), jnp.float32)
         return Episodes(states, zeros.astype(jnp.int32), zeros, zeros)
@@ -182,7 +185,7 @@ class PolicyGradient(Task):
         return jnp.concatenate([jax.vmap(self.environment.observe)(episodes.states), time], -1)
 
     def _act(self, params: Tree, seen: jax.Array, key: jax.Array) -> jax.Array:
-        output = _mlp(params["actor"], seen)
+        output = self._mlp(params["actor"], seen)
         if not self.environment.is_continuous:
             return jax.random.categorical(key, output)
         noise = jax.random.normal(key, output.shape, output.dtype)
@@ -192,7 +195,7 @@ class PolicyGradient(Task):
         self, params: Tree, seen: jax.Array, actions: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The log chance of each action, and the policy's mean entropy, both up to a constant."""
-        output = _mlp(params["actor"], seen)
+        output = self._mlp(params["actor"], seen)
         if self.environment.is_continuous:
             log_deviation = params["log_deviation"][None, None]
             errors = (actions - output) * jnp.exp(-log_deviation)
