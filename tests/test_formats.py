@@ -171,7 +171,7 @@ def test_oversized_files_are_not_read(read, tmp_path):
         ((V1 / "results.json").read_text()[:500], "is cut"),
         ('{"accuracy": 1}', "did not write it"),
         ('{"format_version": 1}', "not a results file"),
-        ('{"format_version": 3}', "Upgrade metaopt"),
+        ('{"format_version": 4}', "Upgrade metaopt"),
     ],
     ids=["cut", "foreign", "empty", "newer"],
 )

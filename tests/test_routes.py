@@ -14,6 +14,7 @@ from metaopt.benchmark import candidates
 from metaopt.benchmark.trainer import Trainer
 from metaopt.benchmark.workload import Workload
 from metaopt.outer_train import problem
+from metaopt.outer_train.evaluation import Evaluator
 from metaopt.outer_train.program import Program
 
 ESTIMATORS = [*metaopt.estimators.names(), "backprop:whole=true"]
@@ -45,7 +46,8 @@ def test_an_outer_step_has_fixed_lengths_and_one_all_reduce(estimator, monkeypat
     final = {"estimator": estimator, "objective": "final", "split": "valid", "final_batches": 4}
     program = Program(problem.build(None, RECIPE | final | {"teacher": "sgd"}), Mesh(2))
     traced = program.trace()
-    assert not waits_for_the_host(traced) and not waits_for_the_host(program.evaluator.trace(0))
+    evaluator = Evaluator(program.problem, program.mesh, program.feeders)
+    assert not waits_for_the_host(traced) and not waits_for_the_host(evaluator.trace(0))
     if estimator == "pes":
         collectives = r" (all-reduce|all-gather|all-to-all|collective-permute)\("
         assert re.findall(collectives, traced.lower().compile().as_text()) == ["all-reduce"]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metaopt._cpu import loops, repeat
+from metaopt._cpu import loops, repeat, skip
 from metaopt._run.feed import Feeder
 from metaopt._run.inner import evaluate, step_keys, train_step
 from metaopt._run.mesh import Mesh
@@ -113,17 +113,14 @@ def _episode(
         value = objective.measure(task, optimizer, end, data, score_key, batches)
         return jnp.where(is_sound, value, jnp.nan)
 
-    def for_the_verdict() -> tuple[jax.Array, jax.Array]:
-        if part.verdict_rows not in UNSEEN_ROWS:
-            return for_the_curve()
+    def on_test_rows(_: Tree) -> tuple[jax.Array, jax.Array]:
         value = final(dataclasses.replace(part.objective, split="test"))
         slope = jax.grad(lambda value: part.objective.score(task, value))(value)
         return value, slope * _resampled(part, task, optimizer, end, data)
 
-    def for_the_curve() -> tuple[jax.Array, jax.Array]:
-        return final(part.objective), jnp.zeros(_RESAMPLES, jnp.float32)
-
-    value, resampled = jax.lax.cond(on_verdict_rows, for_the_verdict, for_the_curve)
+    value, resampled = final(part.objective), jnp.zeros(_RESAMPLES, jnp.float32)
+    if part.verdict_rows in UNSEEN_ROWS:
+        value, resampled = skip.unless(on_verdict_rows, on_test_rows, (value, resampled))
     return Scores(value, part.objective.score(task, value), resampled, end.iteration)  # type: ignore[arg-type]
 
 
