@@ -3,6 +3,7 @@
 from metaopt import benchmark, outer_train
 from metaopt._util import files
 from metaopt.benchmark.candidates import Candidate
+from metaopt.benchmark.report import export
 from metaopt.learned import weights
 
 __all__ = ["run"]
@@ -24,6 +25,8 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.
         >>> import metaopt
         >>> results = metaopt.demo.run("runs/demo")  # doctest: +SKIP
     """
+    names = [spec.partition(":")[0] for spec in _TASKS]
+    export.check(files.destination(out), names)
     trained = outer_train.train(
         out=out,
         tasks=_TASKS,
@@ -43,7 +46,7 @@ def run(out: files.PathLike = "runs/demo", outer_steps: int = 100) -> benchmark.
             "adamw:label=tuned AdamW",
         ],
         references="muon:label=tuned Muon",
-        tasks=[spec.partition(":")[0] for spec in _TASKS],
+        tasks=names,
         steps=_STEPS,
         seeds=8,
     )

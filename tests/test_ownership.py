@@ -11,6 +11,7 @@ from metaopt._util import ownership
 from metaopt.outer_train import checkpoints
 
 THEIRS = ["notes.txt", ".lock", "best.safetensors", "checkpoints/100/model", "checkpoints/last.pt"]
+THEIRS += ["events.out.tfevents.1.host"]
 THEIRS += ["events/exp/events.out.tfevents.1.host", ".optimizer.safetensors.partial"]
 RECIPE = PLAIN | {"optimizer": "learnable_sgd", "pairs": 1, "devices": 1, "progress": False}
 
@@ -53,7 +54,7 @@ def test_links_and_files_in_the_way_are_clashes(tmp_path):
     [
         *(("train", name) for name in ("optimizer.safetensors", "latest.safetensors")),
         *(("train", name) for name in ("history.json", "training.html", "checkpoints")),
-        *(("train", name) for name in ("checkpoints/000000200/x", "events.out.tfevents.1.host")),
+        ("train", "checkpoints/000000200/x"),
         *(("sweep", name) for name in ("sweep.json", "seed-1/history.json")),
         ("inspect", "inspection.html"),
     ],
@@ -69,12 +70,13 @@ def test_a_clash_is_refused_and_nothing_is_written(command, name, tmp_path):
 
 def test_a_run_leaves_other_files_and_its_users_recipe_as_they_are(tmp_path):
     put(tmp_path, THEIRS)
-    (tmp_path / "recipe.toml").write_text("outer_rate = 0.1  # mine\n")
+    (tmp_path / "recipe.toml").write_text("outer_rate = 0.1\n")
     before = contents(tmp_path)
     keys = {"tasks": Shrinking(), "checkpoint_every": 1, "keep_checkpoints": 2} | RECIPE
     del keys["outer_rate"]
     for steps in (2, 4):
         metaopt.train(tmp_path / "recipe.toml", out=tmp_path, outer_steps=steps, **keys)
+        shutil.rmtree(tmp_path / ".metaopt")  # as `cp *` would leave it behind
     assert checkpoints.steps_in(tmp_path / "checkpoints") == [3, 4]
     assert before.items() <= contents(tmp_path).items()
     (tmp_path / "recipe.toml").write_text("outer_rate = 0.2\n")

@@ -2,15 +2,18 @@
 
 import dataclasses
 import json
+import shutil
 import signal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Shrinking, assert_close, final_loss
+import release_2
+from helpers import DATA, Shrinking, assert_close, final_loss
 
 from metaopt import MetaoptError, estimators, learned, outer_train
+from metaopt.outer_train import sweeps
 from metaopt.outer_train.program import Program
 
 KEYS = {"optimizer": "learnable_sgd", "outer_steps": 4, "evaluate_every": 0, "devices": 1}
@@ -86,6 +89,15 @@ def test_a_run_that_keeps_diverging_is_replaced(tmp_path):
         ranking = sweep(tmp_path, **keys, pairs=1, outer_rate=0.1)
     assert [s.values["optimizer"] for s in ranking] == ["learnable_sgd"] * 2
     assert ranking[1].gain.mean > gain(1.5)
+
+
+def test_a_run_that_is_added_to_a_released_sweep_is_like_the_others(tmp_path, monkeypatch):
+    monkeypatch.chdir(DATA)
+    folder = shutil.copytree(DATA / "release_2/sweep", tmp_path / "sweep")
+    keys = {key: value for key, value in release_2.SWEEP.items() if key != "optimizer"}
+    runs = sweeps._Runs(outer_train.Sweep(**keys | {"seeds": 2}), {}, folder, progress=False)
+    added = runs._problem(runs._founders[1]).recipe
+    assert (added.seed, added.optimizer, added.hold_out) == (1, "learnable_sgd", False)
 
 
 def test_inspection_has_the_known_steps(tmp_path):

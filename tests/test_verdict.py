@@ -123,9 +123,10 @@ def test_noise_after_a_clear_signal_is_convergence():
     assert signal.ratio < 0.1 and not signal.is_only_noise
 
 
-def scores_of(values, resampled=(0.0, 0.0)):
+def scores_of(values, resampled=(0.0, 0.0), least=0.01, rows=np.inf):
     values = np.array(values, float)
-    return Scores(values, values, np.ones((*values.shape, 1)) * resampled, np.ones_like(values))
+    ones = np.ones_like(values)
+    return Scores(values, values, ones[..., None] * resampled, ones, least * ones, rows * ones)
 
 
 def test_a_gain_has_students_interval_and_charges_for_divergence():
@@ -135,6 +136,10 @@ def test_a_gain_has_students_interval_and_charges_for_divergence():
     assert gain(scores_of([[0, 0, nan, nan]]), scores_of([[nan, nan, nan, 9]])).mean == -0.75
     of_rows = gain(scores_of([[1, 1]], (1, 2, 3)), scores_of([[0, 0]], (0, 0, 0)))
     assert_close(of_rows.high, 1 + 4.30265, 1e-4)
+    of_two = gain(scores_of([[1, 1]], (1, 2, 3), rows=2), scores_of([[0, 0]], (0, 0, 0)))
+    assert_close(of_two.high, 1 + 12.7062, 1e-4)
+    in_large_units = (scores_of([x], least=300) for x in ([3e4] * 4, [2.5e4] * 3 + [nan]))
+    assert gain(*in_large_units).mean == (3 * 5000 - 3 * 3e4) / 4
 
 
 def concluded(evaluator, start, candidates):
@@ -246,15 +251,57 @@ def test_rows_that_are_set_aside_are_in_no_other_split():
         init = loss = None
 
         def batch(self, data, key, split="train"):
-            return jnp.asarray(data[split])[jax.random.randint(key, (2000,), 0, 100)]
+            return data[split][jax.random.randint(key, (2000,), 0, 100)]
 
     splits = held_out.distinct_splits(Counting())
     assert splits == ("train",)
     family = held_out.set_aside(Counting(), splits)
     task, key = family.representative(), jax.random.key(0)
-    drawn = [set(task.batch(family.data, key, split).tolist()) for split in family.splits]
+    drawn = [
+        set(task.batch(jax.device_put(family.data), key, split).tolist()) for split in family.splits
+    ]
     assert list(map(len, drawn)) == [80, 10, 10] and len(set().union(*drawn)) == 100
+    assert max(drawn[2]) - min(drawn[2]) > 10  # sorted rows are shuffled first
     assert held_out.share_in_a_batch(family, "test") == 2000 / 10
+
+
+@pytest.mark.parametrize(
+    ("draws", "split", "rows", "outcome"),
+    [
+        (True, None, "training rows", "no different"),
+        (True, "train", "training rows", "better"),
+        (False, None, "fresh samples", "better"),
+    ],
+)
+def test_a_gain_on_fitted_rows_counts_only_if_it_was_the_aim(draws, split, rows, outcome):
+    stored = np.random.default_rng(0).normal(size=(30, 30)).astype("float32")
+
+    class Unsplit(Shrinking):
+        data = stored
+
+        def batch(self, data, key, split="train"):
+            return draw_rows(data, key, 8) if draws else jax.random.normal(key, (8, 30)) @ data
+
+        def loss(self, params, model_state, batch, key, training=True):
+            return params**2, (None, {})
+
+    built = problem.build(None, {"optimizer": "learnable_sgd", "tasks": Unsplit(), "split": split})
+    evaluator = Scripted(problem=built, script=lambda step, seeds: [-step] * seeds)
+    verdict = concluded(evaluator, 0, [1]).history.verdict
+    assert (verdict.rows, verdict.outcome) == ([rows], outcome)
+
+
+@pytest.mark.slow
+def test_the_least_gain_is_a_share_of_a_positive_loss_on_any_scale(tmp_path):
+    """The loss falls from 1.002 to 1, so its scale has the unit 0.002."""
+    task = metaopt.tasks.from_arrays(
+        init=lambda key: jnp.ones(()),
+        loss=lambda p, batch, key: 1 + 0.002 * p**2,
+        data=np.arange(100.0),
+        num_steps=20,
+    )
+    verdict = train(tmp_path, tasks=task, optimizer="learnable_adam", outer_steps=10).verdict
+    assert verdict.gain.low > 0.05 and verdict.outcome == "no different"
 
 
 def test_rows_that_a_task_closes_over_are_counted():

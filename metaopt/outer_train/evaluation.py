@@ -20,11 +20,13 @@ from metaopt.outer_train.history import UNSEEN_ROWS
 from metaopt.outer_train.problem import Part, Problem
 from metaopt.outer_train.program import Compiler
 from metaopt.outer_train.recipe import FINAL_BATCHES, Horizons
-from metaopt.tasks import Task, held_out
+from metaopt.tasks import Task
 
 # Each round is `evaluate_seeds` episodes of each family. No two uses share a round.
 CURVE_ROUNDS, VERDICT_ROUNDS, RANKING_ROUNDS = range(1), range(1, 5), range(5, 7)
 _RESAMPLES = 64
+LEAST_GAIN = 0.01
+"""A gain does not matter if it is a smaller share than this of the loss or metric."""
 
 
 class Scores(NamedTuple):
@@ -39,6 +41,10 @@ class Scores(NamedTuple):
     are zero unless the verdict's rows were asked for."""
     steps: np.ndarray
     """The episodes' lengths."""
+    least_gain: np.ndarray
+    """The change of score that makes the value `LEAST_GAIN` better."""
+    rows: np.ndarray
+    """The number of test rows. It is infinite if they are not numbered."""
 
 
 class Evaluator:
@@ -121,7 +127,13 @@ def _episode(
     value, resampled = final(part.objective), jnp.zeros(_RESAMPLES, jnp.float32)
     if part.verdict_rows in UNSEEN_ROWS:
         value, resampled = skip.unless(on_verdict_rows, on_test_rows, (value, resampled))
-    return Scores(value, part.objective.score(task, value), resampled, end.iteration)  # type: ignore[arg-type]
+    objective = part.objective
+    score = objective.score(task, value)
+    least = score - objective.score(task, value - objective.metric.sign * LEAST_GAIN * abs(value))
+    if objective.metric.name == "loss":  # below zero, a share of the loss means nothing
+        least = jnp.where(value > 0, least, LEAST_GAIN)
+    rows = task.num_rows("test") if part.verdict_rows in UNSEEN_ROWS else None
+    return Scores(value, score, resampled, end.iteration, least, jnp.float32(rows or np.inf))  # type: ignore[arg-type]
 
 
 def _resampled(
@@ -133,7 +145,7 @@ def _resampled(
     values, times sqrt(B / N), vary as the mean of another N rows would.
     """
     params, model_state = optimizer.get_eval_params(end), optimizer.get_state(end)
-    share, rows = held_out.share_in_a_batch(part.family, "test"), task.num_rows("test")
+    share, rows = part.test_share, task.num_rows("test")
 
     def on_a_batch(key: jax.Array) -> jax.Array:
         if rows:  # its `batch` may be the whole split, which would never vary

@@ -34,7 +34,8 @@ RECIPE = "recipe.toml"
 """This is a copy for the user. If the name is taken by their own file, no copy is written."""
 LATEST, BEST, VALIDATION = "latest.safetensors", "best.safetensors", "validation"
 _STORED_RECIPE = f"checkpoints/{RECIPE}"
-_BY_LIBRARIES = "events.out.tfevents.*", *(f"checkpoints/{name}" for name in checkpoints.PATTERNS)
+_CHECKPOINTS = [f"checkpoints/{pattern}" for pattern in checkpoints.PATTERNS]
+_EVENTS = "events.out.tfevents.*"
 _WRITTEN_BY_EVERY_RUN = {"format_version", "validate_steps", "keep_checkpoints", "precision"}
 _MEMBERS_ASKED = 64
 
@@ -104,7 +105,7 @@ def claim(path: Path, program: Program) -> Iterator["RunFolder"]:
 
 
 def _names(recipe: ResolvedRecipe) -> list[str]:
-    names = [weights.FILE_NAME, LATEST, _STORED_RECIPE, *_BY_LIBRARIES]
+    names = [weights.FILE_NAME, LATEST, _STORED_RECIPE, *_CHECKPOINTS]
     names += [history.FILE_NAME, report.FILE_NAME] if recipe.evaluate_every else []
     return names + ([BEST, f"{VALIDATION}/*"] if recipe.validate_every else [])
 
@@ -127,18 +128,19 @@ def _is_from_a_run(file: Path) -> bool:
 
 def _recognise(path: Path) -> Iterator[str]:
     """Lists a run's files in a folder that has no record of them, judging by their content."""
-    if _stored_recipe(path) is None:
+    if (stored := _stored_recipe(path)) is None:
         return
     yield from (name for name in (weights.FILE_NAME, LATEST, BEST) if _is_from_a_run(path / name))
-    for pattern in (*_BY_LIBRARIES, _STORED_RECIPE, f"{VALIDATION}/*"):
+    for pattern in (*_CHECKPOINTS, _EVENTS, _STORED_RECIPE, f"{VALIDATION}/*"):
         yield from (found.relative_to(path).as_posix() for found in path.glob(pattern))
     marks = {history.FILE_NAME: b',"evaluations":[', report.FILE_NAME: b"<title>Meta-training: "}
     for name, mark in marks.items():
         if (path / name).is_file() and mark in (path / name).read_bytes():
             yield name
     with contextlib.suppress(OSError, ValueError):
-        if tomli_w.dumps(tomllib.loads(text := (path / RECIPE).read_text("utf-8"))) == text:
-            yield RECIPE  # nobody has added a comment
+        text = (path / RECIPE).read_text("utf-8")
+        if text == stored.read_text("utf-8") == tomli_w.dumps(tomllib.loads(text)):
+            yield RECIPE  # it is the run's, and nobody has added a comment
 
 
 class RunFolder:
@@ -228,7 +230,7 @@ class RunFolder:
                     for pattern in filter(lambda name: "*" in name, _names(run.recipe)):
                         output.reserve(pattern)
                     self._checkpoints.set_aside_after(step)
-                    log = EventLog(self.path, purge_step=step + 1 if step else 0)
+                    log = _event_log(output, purge_step=step + 1 if step else 0)
                     stack.callback(log.close)
             yield log
 
@@ -271,13 +273,14 @@ class RunFolder:
 
     def keep_if_best(self, latest: Weights, speedup: float) -> None:
         """Stores the weights that have done best in the periodic benchmark."""
-        if self._output is None:
-            return
         file, architecture = self.path / BEST, self._problem.architecture
-        best = weights.read(file, architecture).provenance["speedup"] if file.exists() else -1.0
-        if speedup > best:
-            stored = self._with_provenance(latest, {"speedup": speedup})
-            self._output.write(BEST, weights.serialize(*stored))
+        with processes.failing_together():
+            if self._output and (
+                not file.exists()
+                or speedup > weights.read(file, architecture).provenance["speedup"]
+            ):
+                stored = self._with_provenance(latest, {"speedup": speedup})
+                self._output.write(BEST, weights.serialize(*stored))
 
     def _with_provenance(self, taken: Weights, notes: dict[str, Any]) -> weights.Weights:
         recipe, version = self._problem.recipe, importlib.metadata.version("metaopt-jax")
@@ -294,6 +297,17 @@ class RunFolder:
         return weights.Weights(
             self._problem.architecture, taken.theta, provenance | self._facts | notes
         )
+
+
+def _event_log(output: ownership.OutputFolder, purge_step: int) -> EventLog:
+    """TensorBoard shows a folder as one run, so beside the user's events ours get a subfolder."""
+    before = set(output.path.glob(_EVENTS))
+    if any(output.is_foreign(file.name) for file in before):
+        return EventLog(output.path / "metaopt_events", purge_step)
+    log = EventLog(output.path, purge_step)
+    for file in set(output.path.glob(_EVENTS)) - before:
+        output.reserve(file.name)
+    return log
 
 
 def _facts_always_stated(problem: Problem) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from metaopt.estimators.resolve import estimator_of
 from metaopt.learned import resolve, weights
 from metaopt.outer_train import recipe as recipes
 from metaopt.outer_train.episodes import Objective
-from metaopt.outer_train.history import Rows
+from metaopt.outer_train.history import UNSEEN_ROWS, Rows
 from metaopt.outer_train.recipe import Horizons, Recipe, ResolvedRecipe
 from metaopt.tasks import TaskFamily, held_out, registry, scale
 from metaopt.tasks.metrics import Metric
@@ -39,6 +39,8 @@ class Part(NamedTuple):
     """What meta-training minimises on this family."""
     verdict_rows: Rows
     """The kind of rows on which the verdict judges this family."""
+    test_share: float
+    """The size of a batch, as a share of the test rows. It is 0 where none are stored."""
     is_users_code: bool
     """Whether the family came as an object or from a Python file."""
 
@@ -170,7 +172,7 @@ def _families(sources: list[Any], recipe: Recipe) -> Iterable[_Loaded]:
             splits = held_out.distinct_splits(family)
         else:  # a built-in task without data generates every split alike
             splits = family.splits if jax.tree.leaves(family.data) else ("train",)
-        if recipe.hold_out and recipe.split != "train":
+        if recipe.hold_out or (recipe.hold_out is None and recipe.split != "train"):
             family = held_out.set_aside(family, splits)
         is_whole = isinstance(family, held_out.WithRowsSetAside)
         yield _Loaded(family, family.splits if is_whole else splits, is_users)
@@ -188,11 +190,13 @@ def _part(recipe: ResolvedRecipe, task: _Loaded, estimator: str | Estimator) -> 
         if recipe.calibrate_loss and task.is_users_code and not is_built_in:
             own_scale = scale.in_place_of_the_log(family)
     split = recipe.split if recipe.split in family.splits else "train"
+    rows = _verdict_rows(task, split)
     return Part(
         family,
         estimator.for_episodes_up_to(horizons.longest + 1),
         Objective(recipe.objective, split, metric, recipe.final_batches, own_scale),
-        _verdict_rows(task, split),
+        rows,
+        held_out.share_in_a_batch(family, "test") if rows in UNSEEN_ROWS else 0.0,
         task.is_users_code,
     )
 
@@ -202,7 +206,7 @@ def _verdict_rows(task: _Loaded, split: str) -> Rows:
     if split == "valid" and "test" in splits:
         was_set_aside = isinstance(family, held_out.WithRowsSetAside) and "test" in family.rows
         return "rows set aside" if was_set_aside else "test rows"
-    if not held_out.share_in_a_batch(family, split):
+    if not held_out.has_finite_rows(family, split):
         return "fresh samples"
     return "validation rows" if split == "valid" and "valid" in splits else "training rows"
 

@@ -111,8 +111,9 @@ class Recipe(Settings):
     which is usually its loss."""
     final_batches: Count | None = None
     """The final objective is a mean over this many batches. Default: 32."""
-    hold_out: bool = True
-    """Some rows are set aside if a task lacks validation or test rows."""
+    hold_out: bool | None = None
+    """Some rows are set aside if a task lacks validation or test rows. Default: true, unless you
+    ask for the split train."""
     calibrate_loss: bool = True
     """Short runs find a scale for a loss of your own that a log does not suit."""
     teacher: str | None = None
@@ -168,7 +169,10 @@ class Recipe(Settings):
         if str(values.pop("auto_defaults", True)).lower() != "false":
             return values
         meant = {"objective": "mean", "split": "train", "checkpoint_every": 200}
-        return _FOR_ANY_ARCHITECTURE | meant | {"own_horizons": False, "final_batches": 1} | values
+        meant |= {"own_horizons": False, "final_batches": 1}
+        meant |= {} if "init_from" in values else {"optimizer": "eigen"}
+        meant |= {"outer_steps": _UNLIMITED_STEPS} if "max_minutes" in values else {}
+        return _FOR_ANY_ARCHITECTURE | meant | values
 
     @pydantic.field_validator("optimizer", "init_from", "estimator", "outer_optimizer", "teacher")
     @classmethod
@@ -208,6 +212,7 @@ class ResolvedRecipe(Recipe):
     objective: Weighting
     split: Split
     final_batches: Count
+    hold_out: bool
     outer_steps: Count
     outer_optimizer: str
     outer_rate: Positive
@@ -304,6 +309,7 @@ def with_defaults(
     values.setdefault("min_horizon", min(_MIN_HORIZON, values.get("max_horizon", _MAX_HORIZON)))
     values.setdefault("max_horizon", max(_MAX_HORIZON, values["min_horizon"]))
     values.setdefault("objective", "mean" if estimator.truncated else "final")
+    values.setdefault("hold_out", recipe.split != "train")
     values.setdefault("split", "valid" if has_valid else "train")
     values.setdefault("final_batches", FINAL_BATCHES)
     values.setdefault("checkpoint_every", 20 if estimator.whole_episodes else 200)

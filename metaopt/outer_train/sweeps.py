@@ -28,7 +28,7 @@ from metaopt.outer_train import program, verdict
 from metaopt.outer_train.evaluation import CURVE_ROUNDS, RANKING_ROUNDS, Evaluator, Scores
 from metaopt.outer_train.history import UNSEEN_ROWS, Gain
 from metaopt.outer_train.monitor import KeepsDiverging
-from metaopt.outer_train.recipe import Recipe
+from metaopt.outer_train.recipe import Recipe, starting_point
 from metaopt.outer_train.train import TrainResult, train
 from metaopt.tasks import description
 
@@ -36,6 +36,12 @@ FORMAT_VERSION = 1
 FILE_NAME = "sweep.json"
 _PARENT = "parent.safetensors"
 _MOST_BYTES = 64 << 20
+_SHARED_KEYS = [
+    {"optimizer", "init_from"},
+    {"objective", "split", "hold_out"},
+    *({key} for key in ("teacher", "metric", "calibrate_loss")),
+]
+"""The keys of a group choose each other's defaults."""
 _MOST_RUNS = 10_000
 _REPLACED_SHARE = 0.25
 _PERTURBATIONS = (1 / 1.5, 1.5)
@@ -290,14 +296,24 @@ class _Runs:
             raise MetaoptError("--vary seed and --seeds give one seed twice. Use just one of them.")
         if self.settings.population_every and len(self._founders) < 2:
             raise MetaoptError("A population needs two runs or more: give --vary or --seeds.")
+        self._follow_a_stored_run()
         built = list(map(self._problem, self._founders))
         for member, problem in zip(self._founders, built, strict=True):
             folders.check(self.folder / member.name, problem.recipe)
         self.first = built[0]
-        # The judge sets aside the rows that the runs do, and shares their scale and their start.
-        settled = self.first.recipe.model_dump(include={"hold_out", "calibrate_loss", "init_from"})
-        self.judged = problems.build(self.settings.recipe(settled), self._objects(settled))
+        self.judged = problems.build(self.settings.recipe({}), self.objects)
         self._judge = _Judge(self.judged)
+
+    def _follow_a_stored_run(self) -> None:
+        """Runs that are added to a sweep share its start and objective, whatever the defaults."""
+        stored = (folders.stored_run(self.folder / member.name) for member in self._founders)
+        if found := next(filter(None, stored), None):
+            varied = set(self._founders[0].values)
+            varied |= {"objective"} if "estimator" in varied else set()
+            shared = {key for keys in _SHARED_KEYS if not keys & varied for key in keys}
+            asked = self.settings.recipe(self._founders[0].values)
+            kept = starting_point(asked, found[1]).model_dump(include=shared, exclude_none=True)
+            self.settings = Sweep.of(self.settings, kept)
 
     def _objects(self, values: Values) -> dict[str, Any]:
         return {key: value for key, value in self.objects.items() if key not in values}
@@ -383,9 +399,10 @@ class _Runs:
                 born=step,
                 parent=parent.name,
             )
-            if self.output:
-                content = weights.serialize(problem.architecture, result.theta, {})
-                self.output.write(f"{child.name}/{_PARENT}", content)
+            with processes.failing_together():
+                if self.output:
+                    content = weights.serialize(problem.architecture, result.theta, {})
+                    self.output.write(f"{child.name}/{_PARENT}", content)
             members.append(child)
         return members
 

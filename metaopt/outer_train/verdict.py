@@ -12,7 +12,13 @@ import scipy.stats
 
 from metaopt._util import trees
 from metaopt._util.trees import Tree
-from metaopt.outer_train.evaluation import CURVE_ROUNDS, VERDICT_ROUNDS, Evaluator, Scores
+from metaopt.outer_train.evaluation import (
+    CURVE_ROUNDS,
+    LEAST_GAIN,
+    VERDICT_ROUNDS,
+    Evaluator,
+    Scores,
+)
 from metaopt.outer_train.history import (
     UNSEEN_ROWS,
     Compute,
@@ -25,8 +31,6 @@ from metaopt.outer_train.history import (
 )
 from metaopt.outer_train.problem import Problem
 
-LEAST_GAIN = 0.01
-"""A smaller gain does not matter. For a metric, it is a share of the start's value."""
 _DIVERGENCE_PENALTY = 3.0
 _VERDICT_SHARE = 0.05  # of the run's inner steps, but at least one round
 _WEAK_SIGNAL = 0.3
@@ -92,10 +96,10 @@ class Selection:
             self._evaluator(theta, rounds, on_verdict_rows=True)
             for theta in (self._start, self._best)
         )
-        found, least = gain(start, trained), _least_gain(problem, start)
+        found, least = gain(start, trained), float(_least_gains(start).mean())
         rows = sorted({part.verdict_rows for part in problem.parts})
         outcome: Outcome = "no different"
-        if found.low > 0 and found.mean > least and "validation rows" not in rows:
+        if found.low > 0 and found.mean > least and not _is_flattered(problem):
             outcome = "better"
         elif found.high < 0 and found.mean < -least:
             outcome = "worse"
@@ -132,13 +136,14 @@ class Selection:
 
 
 def gain(start: Scores, trained: Scores) -> Gain:
-    """Compares two thetas on the same episodes. A run that diverged loses by a fixed penalty.
+    """Compares two thetas on the same episodes. A run that diverged loses by a large penalty.
 
     The variance of the mean is the seeds' plus the rows'. The interval is Student's, with the
     Welch-Satterthwaite degrees of freedom.
     """
     was_sound, is_sound = np.isfinite(start.scores), np.isfinite(trained.scores)
-    gains, both = _DIVERGENCE_PENALTY * (1.0 * is_sound - was_sound), was_sound & is_sound
+    units = np.maximum(_least_gains(start, trained) / LEAST_GAIN, 1)[:, None]
+    gains, both = _DIVERGENCE_PENALTY * units * (1.0 * is_sound - was_sound), was_sound & is_sound
     np.subtract(start.scores, trained.scores, out=gains, where=both)
     resampled = np.zeros_like(start.resampled)
     np.subtract(start.resampled, trained.resampled, out=resampled, where=both[..., None])
@@ -146,18 +151,23 @@ def gain(start: Scores, trained: Scores) -> Gain:
     variances = np.array([by_seed.var(ddof=1) / len(by_seed), by_sample.var(ddof=1)])
     margin = 0.0
     if total := variances.sum():
-        freedom = 1 / ((variances / total) ** 2 / [len(by_seed) - 1, len(by_sample) - 1]).sum()
+        counts = np.array([len(by_seed), np.clip(start.rows.min(), 2, len(by_sample))])
+        freedom = 1 / ((variances / total) ** 2 / (counts - 1)).sum()
         margin = scipy.stats.t.ppf(0.975, freedom) * np.sqrt(total)
     return Gain(mean=by_seed.mean(), low=by_seed.mean() - margin, high=by_seed.mean() + margin)
 
 
-def _least_gain(problem: Problem, start: Scores) -> float:
-    """Puts `LEAST_GAIN` in the units of the gain."""
-    sizes = [
-        1.0 if part.objective.metric.name == "loss" else np.nan_to_num(values, posinf=0, neginf=0)
-        for part, values in zip(problem.parts, start.values, strict=True)
-    ]
-    return LEAST_GAIN * float(np.mean([np.abs(size).mean() for size in sizes]))
+def _least_gains(*compared: Scores) -> np.ndarray:
+    """Averages each family's `least_gain` over the runs that did not diverge."""
+    least = np.concatenate([scores.least_gain for scores in compared], 1)
+    return np.ma.masked_invalid(least).mean(1).filled(LEAST_GAIN)
+
+
+def _is_flattered(problem: Problem) -> bool:
+    """Whether a task is judged on rows that were fitted, though the aim is to fit others."""
+    rows = {part.verdict_rows for part in problem.parts}
+    is_the_aim = problem.recipe.split == "train" and not problem.recipe.hold_out
+    return "validation rows" in rows or ("training rows" in rows and not is_the_aim)
 
 
 def _by_task(problem: Problem, start: Scores, trained: Scores) -> dict[str, TaskResult]:
@@ -186,8 +196,11 @@ def _advise(problem: Problem, verdict: Verdict, points: list[Evaluation], least:
     is_judged_elsewhere = set(verdict.rows) & UNSEEN_ROWS
     if any(task.trained is None for task in last.tasks.values()):
         return f"its episodes diverge, so try {slower} and --sigma {recipe.sigma / 3:.2g}."
-    if "validation rows" in verdict.rows:
-        return "give the tasks test rows. Theta was fitted to these rows, so they prove no gain."
+    if _is_flattered(problem):
+        return (
+            "give each task separate valid and test data, since rows that were fitted prove no "
+            "gain. If the training loss is what you care about, use --split train."
+        )
     if outcome == "better" and best.mean > max(halfway, default=0) + least:
         return f"the gain is still rising, so {longer}."
     if outcome == "better":
@@ -199,7 +212,10 @@ def _advise(problem: Problem, verdict: Verdict, points: list[Evaluation], least:
     if last.step < _FEW_STEPS:
         return f"the run was short, so {longer}."
     if verdict.gain.high < least:
-        return f"any gain is below {LEAST_GAIN:.0%}, so the start suits these tasks already."
+        return (
+            f"any gain is below {LEAST_GAIN:.0%} of the {problem.metrics}, so the start suits "
+            "these tasks already. If that value sits on a large constant, subtract the constant."
+        )
     if last.signal_to_noise is not None and last.signal_to_noise < _WEAK_SIGNAL:
         return f"the meta-gradient is mostly noise, so try --pairs {4 * recipe.pairs}."
     return f"{longer}, or try --outer-rate {3 * recipe.outer_rate:.2g}."

@@ -1,8 +1,10 @@
 """Finds out which held-out rows a task really has, and sets rows aside where it has none."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from metaopt._rules.facts import Facts
@@ -14,6 +16,8 @@ from metaopt.tasks.base import SPLITS, LossOutput, Task, TaskFamily, is_by_split
 _SHARE_SET_ASIDE = {"valid": 0.5, "train": 0.1}
 """The share of a split's rows that goes to each split that is missing."""
 _FEWEST_ROWS = 2
+_BATCHES_TO_REPEAT = 256
+_MOSTLY = 0.998  # generated float32 numbers also collide, now and then
 
 
 def distinct_splits(family: TaskFamily) -> tuple[str, ...]:
@@ -30,15 +34,32 @@ def distinct_splits(family: TaskFamily) -> tuple[str, ...]:
 
 
 def share_in_a_batch(family: TaskFamily, split: str) -> float:
-    """Measures one batch as a share of a split's rows. It is 0 if batches are generated."""
-    task, data, key = family.representative(), family.data, jax.eval_shape(jax.random.key, 0)
-    traced = jax.make_jaxpr(lambda key: task.batch(data, key, split))(key)
+    """Measures one batch as a share of a split's rows. It is 0 if batches read no stored array."""
+    task, data = family.representative(), jax.tree.map(jnp.asarray, family.data)
+    traced = jax.make_jaxpr(lambda key: task.batch(data, key, split))(_key_shape())
     if rows := task.num_rows(split):
         return traced.out_avals[0].shape[0] / rows
     stored = max(map(np.size, traced.consts), default=0)
     if isinstance(family, WithRowsSetAside) and split in family.rows:  # its arrays repeat the rows
         stored = stored * len(family.rows[split]) // sum(map(len, family.rows.values()))
     return stored and max((drawn.size for drawn in traced.out_avals), default=0) / stored
+
+
+def has_finite_rows(family: TaskFamily, split: str) -> bool:
+    """Whether batches are drawn from stored rows, which shows when some rows come up twice."""
+    task = family.representative()
+    if not share_in_a_batch(family, split):
+        return False
+    if task.num_rows(split) or is_by_split(family.data, family.splits):
+        return True
+
+    def batches(data: Tree) -> Tree:
+        keys = jax.random.split(jax.random.key(0), _BATCHES_TO_REPEAT)
+        return trees.unwrap_keys(jax.lax.map(lambda key: task.batch(data, key, split), keys))
+
+    drawn = np.asarray(max(jax.tree.leaves(jax.jit(batches)(family.data)), key=np.size))
+    rows = drawn.reshape(math.prod(drawn.shape[:2]), -1)
+    return len(set(map(bytes, rows))) < _MOSTLY * len(rows)
 
 
 def set_aside(family: TaskFamily, splits: tuple[str, ...]) -> TaskFamily:
@@ -56,11 +77,23 @@ def set_aside(family: TaskFamily, splits: tuple[str, ...]) -> TaskFamily:
     count = int(_SHARE_SET_ASIDE[source] * rows)
     if other_lengths or count < _FEWEST_ROWS:
         return family
-    # A task that does not number its rows may hold a sequence, whose order must stay.
-    is_numbered = family.representative().num_rows(source) is not None
-    order = np.random.RandomState(0).permutation(rows) if is_numbered else np.arange(rows)
+    order = np.arange(rows)
+    if not _is_a_sequence(family, source):
+        order = np.random.RandomState(0).permutation(rows)
     parts = np.split(order, rows - count * np.arange(len(missing), 0, -1))
     return WithRowsSetAside(family, source, dict(zip([source, *missing], parts, strict=True)))
+
+
+def _is_a_sequence(family: TaskFamily, split: str) -> bool:
+    """Whether a batch holds windows of several rows, so that their order must stay."""
+    task, data = family.representative(), family.data
+    batch = jax.eval_shape(lambda data, key: task.batch(data, key, split), data, _key_shape())
+    drawn, stored = (max(map(np.ndim, jax.tree.leaves(x)), default=0) for x in (batch, data[split]))
+    return task.num_rows(split) is None and drawn > stored
+
+
+def _key_shape() -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(jax.random.key, 0)
 
 
 class WithRowsSetAside(TaskFamily):
