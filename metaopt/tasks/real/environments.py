@@ -50,7 +50,7 @@ class SwingUp:
 
     def reset(self, key: jax.Array) -> jax.Array:
         limits = np.array([1.5, np.pi, 1.0, 1.0], np.float32)
-        return limits * jax.random.uniform(key, (4,), jnp.float32, -1, 1)
+        return jax.random.uniform(key, (4,), jnp.float32, -1, 1) * limits
 
     def observe(self, state: jax.Array) -> jax.Array:
         position, angle, speed, spin = state

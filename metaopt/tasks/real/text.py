@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ def ascii_codes(lines: Iterable[str]) -> np.ndarray:
     return np.maximum(codes.astype(np.int32) - 31, 0)
 
 
-def padded(rows: Iterable[Sequence[int]], length: int) -> np.ndarray:
+def padded(rows: Iterable[Collection[int]], length: int) -> np.ndarray:
     """The rows as one array, each filled up to `length` with zeros."""
     return np.array([[*row, *[0] * (length - len(row))] for row in rows], np.int32)
 
