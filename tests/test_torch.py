@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -492,6 +493,35 @@ def test_roles_survive_whatever_wraps_a_module(wrap):
         return nn.ModuleDict({name: wrap(layer) for name, layer in layers.items()})
 
     assert reading(model(wrap)) == reading(model(lambda layer: layer))
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "options"),
+    [
+        ("weight_norm", "muon", {}),
+        ("bfloat16", "adamw", {"ema": 0.9}),
+        ("unfrozen", "lion", {"schedule": "warmup_linear"}),
+    ],
+)
+def test_a_state_of_format_1_continues(case, name, options):
+    """Each file has the model and the optimizer after 4 steps, and the model after 8."""
+    start, state, expected = torch.load(Path(__file__).parent / f"data/torch_format_1/{case}.pt")
+    wrap = nn.utils.parametrizations.weight_norm if case == "weight_norm" else lambda layer: layer
+    model = nn.Sequential(
+        wrap(nn.Embedding(7, 4)), wrap(nn.Linear(4, 4)), nn.Tanh(), nn.Linear(4, 7)
+    )
+    model.load_state_dict(start, assign=True)
+    for steps in range(4, 6), range(6, 8):  # the second time, from format 2
+        optimizer = Optimizer(model, baselines.get(name, learning_rate=0.01, **options), 12)
+        optimizer.load_state_dict(state)
+        for step in steps:
+            tokens = (torch.arange(12) * (step + 1)) % 7
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(tokens).float(), (3 * tokens + 1) % 7).backward()
+            optimizer.step()
+        state = optimizer.state_dict()
+    tolerance = 0.02 if case == "bfloat16" else 1e-6  # it no longer loses steps to rounding
+    torch.testing.assert_close(model.state_dict(), expected, rtol=tolerance, atol=tolerance / 4)
 
 
 def loaded(model, source):

@@ -13,6 +13,7 @@ nn, dist = torch.nn, torch.distributed
 
 import torch.distributed.checkpoint as dcp  # noqa: E402
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict  # noqa: E402
+from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
@@ -68,7 +69,8 @@ def work(folder, rank, size, jobs):
         if how == "ddp":
             model = nn.parallel.DistributedDataParallel(model)
         else:
-            mesh = dist.device_mesh.init_device_mesh("cpu", (size,))
+            axes = {"replicas": 1, "shards": size} if how == "hsdp" else {"shards": size}
+            mesh = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
             for part in model[1], model[2], model:
                 fully_shard(part, mesh=mesh)
         optimizer = metaopt.torch.Optimizer(model, OPTIMIZERS[name](), 20)
@@ -103,14 +105,14 @@ def launch(folder, size, *jobs):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    launch(folder, 2, "ddp:pretrained", *(f"fsdp:{name}" for name in OPTIMIZERS))
+    launch(folder, 2, "ddp:pretrained", "hsdp:muon", *(f"fsdp:{name}" for name in OPTIMIZERS))
     launch(folder, 3, "resume:pretrained", "resume:muon")
     return folder
 
 
 @pytest.mark.parametrize(
     ("name", "ways"),
-    [("pretrained", "fsdp ddp resume"), ("muon", "fsdp resume"), ("shampoo", "fsdp")],
+    [("pretrained", "fsdp ddp resume"), ("muon", "fsdp hsdp resume"), ("shampoo", "fsdp")],
 )
 def test_processes_share_the_work_and_take_one_processs_steps(folder, name, ways):
     model = make_model()

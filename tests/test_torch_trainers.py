@@ -111,6 +111,7 @@ def test_trainers_scheduler_lowers_only_a_constant_rate(tmp_path):
     decaying = baselines.SGD(baselines.schedules.WarmupLinear(0.1))
     for opt, decay in (
         (baselines.EMA(baselines.SGD(0.1), 0.5), True),
+        (baselines.get("adan", learning_rate=0.01), True),
         (decaying, False),
         (baselines.ScheduleFreeAdamW(0.01), False),
     ):

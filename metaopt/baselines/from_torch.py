@@ -28,7 +28,7 @@ _ONE_AT_A_TIME = threading.Lock()
 class TorchState(NamedTuple):
     """The state of a PyTorch optimizer between two steps."""
 
-    count: jax.Array
+    step: jax.Array
     """The number of steps so far."""
     first_rate: jax.Array
     """The rate that the class is made with. A schedule changes it afterwards, as in PyTorch."""
@@ -75,9 +75,9 @@ class _Torch(Optimizer):
             return TorchState(jnp.zeros((), jnp.int32), jnp.asarray(peak, jnp.float32), packed)
 
         def update(grads: Tree, state: TorchState, params: Tree) -> tuple[Tree, TorchState]:
-            new, packed = self._call(state, params, grads, rate(state.count))
+            new, packed = self._call(state, params, grads, rate(state.step))
             steps = jax.tree.map(jnp.subtract, new, params)
-            return steps, state._replace(count=optax.safe_increment(state.count), packed=packed)
+            return steps, state._replace(step=optax.safe_increment(state.step), packed=packed)
 
         return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
 
@@ -101,9 +101,9 @@ class _Torch(Optimizer):
             state, weights, gradients, rate, traced = jax.tree.map(np.asarray, given)
             leaves = [traced[i].item() if i in traced else x for i, x in enumerate(fixed)]
             options = jax.tree.unflatten(structure, leaves) | {"lr": state.first_rate.item()}
-            packed = state.packed.tobytes() if state.count else b""
+            packed = state.packed.tobytes() if state.step else b""
             new, packed = _advance(
-                cls, options, packed, weights, gradients, rate.item(), state.count
+                cls, options, packed, weights, gradients, rate.item(), state.step
             )
             if len(packed) > state.packed.size:
                 raise MetaoptError(f"The state of {cls.__name__} keeps growing, so it cannot run.")

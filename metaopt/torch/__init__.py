@@ -11,7 +11,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 # JAX only traces here. Left to itself, it would open every card in every process.
-if not jax.config.jax_platforms:
+if not jax.config.values["jax_platforms"]:
     jax.config.update("jax_platforms", "cpu")
 
 from metaopt.torch._optimizer import Optimizer

@@ -132,22 +132,18 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None and not callable(closure):
             raise MetaoptError("step's first argument is a closure. Pass a loss as step(loss=...).")
         again = self._repeater(closure)
-        value = loss
+        stated = loss
         if closure is not None:
             with torch.enable_grad():
                 returned = closure()
             loss = returned if loss is None else loss
         with torch.no_grad():
+            value = None
             if self._opt.needs_loss:
-                value = self._mean_loss(self._host.take_loss(loss) if value is None else value)
+                value = self._mean_loss(self._host.take_loss(loss) if stated is None else stated)
             _get_ready(self)
-            scale, updates = self._scale(), []
-            if any(p.grad is not None for run in self._runs for p in run.params.values()):
-                for run in self._runs:
-                    if any(p.requires_grad or p.grad is not None for p in run.params.values()):
-                        updates.append(
-                            run.prepare(value if self._opt.needs_loss else None, scale, again)
-                        )
+            scale = self._scale()
+            updates = [run.prepare(value, scale, again) for run in self._stepping_runs()]
             for update in updates:
                 update()
         return loss
@@ -223,8 +219,11 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _takes_schedules(self) -> bool:
         """Whether `opt` has a constant rate, which it expects a scheduler to lower."""
-        is_constant = _own_setting(self._opt, "learning_rate") and not self._opt.needs_num_steps
-        return bool(is_constant) and not beneath_averages(self._opt).averages_params
+        inner = _innermost(self._opt)
+        settings = getattr(inner, "options", vars(inner))  # an optimizer from optax has options
+        is_constant = isinstance(settings.get("learning_rate"), numbers.Real)
+        has_own = self._opt.needs_num_steps or beneath_averages(self._opt).averages_params
+        return is_constant and not has_own
 
     def _plan(self, total: float, done: int, epochs: float | None) -> None:
         """Takes the length of the run from a trainer, unless the user has stated one."""
@@ -235,6 +234,16 @@ class Optimizer(torch.optim.Optimizer):
             for run in self._runs:
                 run.plan(OPEN_ENDED if left == math.inf else run.steps + max(int(left), 1))
         group["planned_steps"] = total
+
+    def _stepping_runs(self) -> list[Run]:
+        """Returns the runs that are not frozen, or none if no parameter has a gradient."""
+        if all(p.grad is None for run in self._runs for p in run.params.values()):
+            return []
+        return [
+            run
+            for run in self._runs
+            if any(p.requires_grad or p.grad is not None for p in run.params.values())
+        ]
 
     def _averaging_runs(self) -> list[Run]:
         return self._runs if self._opt.averages_params else []
@@ -403,9 +412,11 @@ def _random_state(device: torch.device) -> Callable[[], None]:
     return restore
 
 
+def _innermost(opt: base.Optimizer) -> base.Optimizer:
+    return _innermost(opt.optimizer) if isinstance(opt, Wrapper) else opt
+
+
 def _own_setting(opt: base.Optimizer, name: str) -> float:
     """Returns a setting of the innermost optimizer if that is a number, and else 0."""
-    if isinstance(opt, Wrapper):
-        return _own_setting(opt.optimizer, name)
-    value = getattr(opt, name, None)
+    value = getattr(_innermost(opt), name, None)
     return float(value) if isinstance(value, numbers.Real) else 0.0

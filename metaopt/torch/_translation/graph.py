@@ -138,14 +138,13 @@ def sources(node: Node, axis: int) -> list[int | None] | None:
         return [params["order"][axis]]
     if op == "reshape":
         old, before = node.inputs[0].shape, math.prod(node.shape[:axis])
-        same = (a for a, n in enumerate(old) if n == length and math.prod(old[:a]) == before)
-        return next(([a] for a in same), None)
+        same = [a for a, n in enumerate(old) if n == length and math.prod(old[:a]) == before]
+        return [same[0]] if same else None
     if op == "reduce":
         return [[a for a in range(len(node.inputs[0].shape)) if a not in params["axes"]][axis]]
     if op == "product":  # (*batch, rows, inner) times (*batch, inner, columns)
-        return [[axis, None], [None, axis], [axis, axis]][
-            {len(node.shape) - 2: 0, len(node.shape) - 1: 1}.get(axis, 2)
-        ]
+        rows, columns = len(node.shape) - 2, len(node.shape) - 1
+        return [None if axis == columns else axis, None if axis == rows else axis]
     if op in ("slice", "concatenate", "flip", "cumulative") and axis != params["axis"]:
         return [axis] * len(node.inputs)
     if op == "gather" and axis in params["whole"]:

@@ -235,7 +235,8 @@ def _unrolled(
 
 def _in_jax(equation: Any) -> Callable[..., list[np.ndarray]]:
     """Returns a function that has JAX run one primitive, from arrays to arrays."""
-    given, is_double = [atom.aval for atom in equation.invars], jax.config.jax_enable_x64
+    given = [atom.aval for atom in equation.invars]
+    is_double = jax.dtypes.canonicalize_dtype(float) == np.float64
 
     @jax.jit
     def compute(*arrays: jax.Array) -> list[jax.Array]:

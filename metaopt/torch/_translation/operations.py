@@ -116,7 +116,7 @@ def record(recorder: Recorder, node: Node, xs: Sequence[Value]) -> Value:
         case "share" | "item":
             return xs[0][params["index"]]
         case "concatenate":
-            return torch.cat(xs, params["axis"])
+            return torch.cat(list(xs), params["axis"])
         case "flip":
             return xs[0].flip(params["axis"])
         case "reduce":

@@ -51,7 +51,8 @@ def order(writes: Sequence[Node], rounds: Mapping[int, int] | None) -> list[Node
     """
     nodes = graph.ordered(writes)
     origins = graph.origins(nodes)
-    readers, depth = collections.defaultdict(list), {}
+    readers = collections.defaultdict(list)
+    depth: dict[Node, int] = {}
     ends = dict.fromkeys(writes)
     for node in nodes:
         depth[node] = 1 + max((depth[x] for x in node.inputs), default=0)
@@ -75,7 +76,8 @@ def order(writes: Sequence[Node], rounds: Mapping[int, int] | None) -> list[Node
 
     done: dict[Node, None] = {}
     for _, group in itertools.groupby(sorted(ends, key=lambda end: (turn(end), depth[end])), turn):
-        work, exchanges = graph.ordered(group, needs, done), {}
+        work = graph.ordered(group, needs, done)
+        exchanges: dict[Node, int] = {}  # how many must come before each node
         for node in work:
             before = max((exchanges.get(x, 0) for x in needs(node)), default=0)
             exchanges[node] = before + (node.op == "move")

@@ -178,8 +178,10 @@ class _Writer:
         self._last_reader |= dict.fromkeys(map(graph.storage, results))
         for write in self._order:
             if write.op == "write":
-                self._bound_for |= dict.fromkeys(self._chain(*write.inputs), write.inputs[0])
-        tensors, values = self._tracer.proxy(self._graph.placeholder("tensors")), {}
+                argument, value = write.inputs
+                self._bound_for |= dict.fromkeys(self._chain(argument, value), argument)
+        tensors: Value = self._tracer.proxy(self._graph.placeholder("tensors"))
+        values: dict[Node, Value] = {}
         for node in self._order:
             xs = [values[x] for x in node.inputs]
             if node.op == "input":

@@ -205,8 +205,10 @@ def _all_to_all(
     sent = torch.cat([empty, *(x.reshape(-1) for row in sources for x in row)])
     flat = [x for row in targets for x in row]
     received = empty.new_empty(sum(x.numel() for x in flat))
-    sizes = [[sum(x.nbytes for x in row) for row in rows] for rows in (targets, sources)]
-    dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), *sizes, group=group)
+    incoming, outgoing = ([sum(x.nbytes for x in row) for row in xs] for xs in (targets, sources))
+    dist.all_to_all_single(
+        received.view(torch.uint8), sent.view(torch.uint8), incoming, outgoing, group
+    )
     for target, values in zip(
         flat, received.split([x.numel() for x in flat]) if flat else (), strict=True
     ):
