@@ -18,17 +18,20 @@ INTRODUCTION = """\
 `scripts/write_leaderboard.py` writes this page from the results in [`baselines/`](../baselines).
 [Benchmark my optimizer](benchmarking.md#reading-the-result) explains the columns, and
 [Real tasks](real_tasks.md) describes the tasks. A loss ratio below 1 beats tuned Muon, and so does
-a speed-up above 1."""
+a speed-up above 1. "Compute with tuning" is the time of all trials and one final run, over
+Muon's."""
 
 SHORT_RUNS = """\
 ## Short supervised runs
 
 These are the suites `real_valid@1` and `real_test@1`. Both were seen while the shipped optimizer
 was designed, and neither has diffusion, augmentation, physics or reinforcement learning.
+Muon ran at a quarter to four times each task's steps, so speed-ups beyond that are bounds.
 
-Each baseline had 16 trials on one seed, which tuned its rate, weight decay, outer rate and
-momentum. Unlike today's, that search did not rerun its best trials, kept momentum at 0.5
-or more, and fixed SOAP's and KL-Shampoo's second-moment decay away from their authors' values. So
+Each baseline had 16 trials on one seed, which tuned its rate, weight decay, momentum and
+`outer_rate_factor`. Unlike the default search, this one did not rerun its best trials, kept
+momentum at 0.5 or more,
+and fixed SOAP's and KL-Shampoo's second-moment decay away from their authors' values. So
 the tables may flatter the untuned `pretrained`, which was told each run's epochs and whether it
 fine-tunes. Schedule-free AdamW's batch statistics were not refreshed.
 
