@@ -20,6 +20,7 @@ from metaopt.torch._translation import kernels, program  # noqa: E402
 ORDER = np.array([3, -1, 9, 0])
 FUNCTIONS = {
     "integers": lambda x: [(7 * x).astype(int) // 2, (7 * x).astype(int) % 3, jnp.round(x)],
+    "zeros": lambda x: [jnp.maximum(x, 0) == 0, jnp.log(x) == 0, -0.0 * x == 0],
     "rounding": lambda x: [jax.lax.reduce_precision(x, 8, bits) for bits in (7, 10)],
     "shapes": lambda x: [jnp.tile(x, (2, 1))[::-3], jnp.roll(x, 2), jnp.pad(x, ((1, 0), (0, 2)))],
     "products": lambda x: [jnp.einsum("ab,cb,ad->dc", x, x, x), jnp.vdot(x, x), x @ x[0]],
