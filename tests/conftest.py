@@ -12,6 +12,7 @@ os.environ.update(
     JAX_NUMPY_RANK_PROMOTION="raise",
     JAX_COMPILATION_CACHE_DIR=os.environ["METAOPT_TEST_CACHE"],
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.3",
+    OMP_NUM_THREADS="1",  # two workers share two cores
     METAOPT_OFFLINE="1",
     HF_HUB_OFFLINE="1",
 )

@@ -26,7 +26,7 @@ from metaopt.benchmark.report import html
         ("train --tasks quadratic --frozen scarse", "Did you mean scarce"),
         ("train --tasks mnist_mlp128", "mnist is missing.*Save https://.*METAOPT_DATA"),
         ("train --tasks quadratic --out gs://bucket/run", "Mount the bucket"),
-        ("train --init-from pretrained --frozen shaping", "part of theta"),
+        ("train --tasks quadratic --init-from pretrained --frozen shaping", "part of theta"),
         ("train --processes 2", "together"),
         ("train absent.toml", "Cannot read"),
         ("train --init-from absent", "no weight file"),

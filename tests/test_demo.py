@@ -10,6 +10,6 @@ def test_a_short_demo_improves_on_the_shipped_optimizer(tmp_path, monkeypatch):
 
     assert not results.failures
     trained, shipped = map(results.standing, ("meta-trained", "shipped"))
-    assert trained.gap.value < shipped.gap.value
+    assert trained.gap.ratio < shipped.gap.ratio
     assert "meta-trained" in (tmp_path / "report.html").read_text()
     assert metaopt.learned.read(tmp_path).provenance["step"] > 0

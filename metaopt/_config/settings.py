@@ -4,13 +4,15 @@ import os
 import tomllib
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
 import tomli_w
 
 from metaopt._util import files
 from metaopt._util.errors import MetaoptError, unknown
+
+Record = TypeVar("Record", bound=pydantic.BaseModel)
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 1 << 20
@@ -81,6 +83,18 @@ class Settings(pydantic.BaseModel):
         return tomli_w.dumps(
             {"format_version": FORMAT_VERSION} | self.model_dump(exclude_none=True)
         )
+
+
+def read_record(
+    schema: type[Record], path: files.PathLike, kind: str, most_bytes: int, newest: int
+) -> Record:
+    """Reads a JSON file that has a `format_version`, and refuses a damaged or newer one."""
+    try:
+        record = schema.model_validate_json(files.read_bytes(path, kind, most_bytes))
+    except pydantic.ValidationError as error:
+        raise MetaoptError(f"{path} is damaged, or is from a newer metaopt.") from error
+    files.check_version(path, dict(record)["format_version"], newest)
+    return record
 
 
 def split_objects(

@@ -4,8 +4,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 import pydantic
 
+from metaopt._config.settings import read_record
 from metaopt._util import files
-from metaopt._util.errors import MetaoptError
 
 FORMAT_VERSION = 2
 FILE_NAME = "history.json"
@@ -157,12 +157,7 @@ class History(_Record):
 
     @classmethod
     def read(cls, path: files.PathLike) -> Self:
-        try:
-            history = cls.model_validate_json(files.read_bytes(path, "history", _MOST_BYTES))
-        except pydantic.ValidationError as error:
-            raise MetaoptError(f"{path} is damaged, or is from a newer metaopt.") from error
-        files.check_version(path, history.format_version, FORMAT_VERSION)
-        return history
+        return read_record(cls, path, "history", _MOST_BYTES, FORMAT_VERSION)
 
 
 def number(value: float | None) -> str:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 import pydantic
 
-from metaopt._config.settings import OneOrMany
+from metaopt._config.settings import OneOrMany, read_record
 from metaopt._run import memory
 from metaopt._run.feed import Feeder
 from metaopt._run.mesh import Mesh
@@ -222,12 +222,7 @@ def sweep(
 
 
 def _read(path: Path) -> _Record:
-    try:
-        stored = _Record.model_validate_json(files.read_bytes(path, "sweep", _MOST_BYTES))
-    except pydantic.ValidationError as error:
-        raise MetaoptError(f"{path} is damaged, or is from a newer metaopt.") from error
-    files.check_version(path, stored.format_version, FORMAT_VERSION)
-    return stored
+    return read_record(_Record, path, "sweep", _MOST_BYTES, FORMAT_VERSION)
 
 
 def _recognise(folder: Path) -> list[str]:
