@@ -60,7 +60,7 @@ def _train(flags: str) -> Figures:
         began = time.time()
         command = (
             f"train {flags} --estimator pes --window 50 --outer-steps {outer_steps} "
-            "--objective mean --split train "  # as the peer does
+            "--objective mean --split train --evaluate-every 0 "  # as the peer runs
             f"--steps-per-dispatch {steps_at_once} --out {out}"
         )
         if cli.main(command.split()):
@@ -83,8 +83,7 @@ def pes(name: str, hidden: str, pairs: str = "16") -> Figures:
 
 
 def quick(name: str) -> Figures:
-    flags = f"--optimizer {name} --tasks quick --pairs 8"
-    return _train(f"{flags} --evaluate-every 0")
+    return _train(f"--optimizer {name} --tasks quick --pairs 8")
 
 
 def _outer_step(**settings: Any) -> tuple[Callable[[], Any], int]:

@@ -41,7 +41,7 @@ def native_step(model: nn.Module, opt: base.Optimizer) -> Step:
 def jax_step(model: nn.Module, opt: base.Optimizer) -> Step:
     tensors = _modules.parameters(model)
     params = {path: jnp.array(p.numpy(force=True)) for path, p in tensors.items()}
-    grads = {path: jnp.array(np.array(p.grad)) for path, p in tensors.items()}
+    grads = {path: jnp.array(np.asarray(p.grad)) for path, p in tensors.items()}
     layout = _modules.layout(model, tensors, metaopt.Layout())
     state = jax.jit(lambda params: opt.init(params, num_steps=NUM_STEPS, layout=layout))(params)
     update = jax.jit(opt.update, donate_argnums=0)

@@ -20,7 +20,7 @@ def init(key):
 
 
 def loss(params, batch, key):
-    prediction = jnp.tanh(batch["x"] @ params["w"] + params["b"]) @ params["out"]
+    prediction = jnp.tanh(batch["x"] @ params["w"] + params["b"][None]) @ params["out"]
     return jnp.mean((prediction - batch["y"]) ** 2)
 
 

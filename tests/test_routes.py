@@ -32,7 +32,7 @@ def streamed():
     rows = np.random.RandomState(0).randn(96, 2).astype("float32")
     return metaopt.tasks.from_arrays(
         init=lambda key: jax.random.normal(key, (2,)),
-        loss=lambda params, batch, key: ((params - batch) ** 2).mean(),
+        loss=lambda params, batch, key: ((params[None] - batch) ** 2).mean(),
         data=rows,
         valid=rows[:8],
         batch_size=2,
@@ -107,7 +107,8 @@ def test_the_command_meta_trains_a_network_alike_on_both_routes(tmp_path, monkey
         pytest.skip(str(error))
     command = "train --optimizer adafac_mlp:hidden_size=4 --tasks fashion8_mlp32 --estimator pes"
     command += " --pairs 2 --window 5 --min-horizon 12 --max-horizon 30 --outer-steps 12"
-    command += " --outer-optimizer sgd --devices 2 --auto-defaults false --evaluate-every 0 --out"
+    command += " --outer-optimizer sgd --devices 2 --evaluate-every 0"
+    command += " --objective mean --split train --outer-rate 0.003 --sigma 0.02 --out"
     for route in ("auto", "accelerator"):
         monkeypatch.setenv("METAOPT_ROUTE", route)
         assert cli.main([*command.split(), str(tmp_path / route)]) == 0
