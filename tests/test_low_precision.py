@@ -108,7 +108,8 @@ def test_a_state_that_was_stored_without_masters_continues():
     stored = precision.without_master(state)
     in_float32 = optimizer.init({"w": jnp.ones(2)}, layout=Layout())
     assert jax.tree.structure(stored) == jax.tree.structure(in_float32)
-    restored = precision.with_master(stored, jax.eval_shape(lambda: state))
+    ((key, rule),) = stored.rule_state.items()
+    restored = stored._replace(rule_state={key: precision.MasterState(rule, {"w": jnp.zeros(2)})})
     assert optimizer.update(restored, params).params["w"].tolist() == [0.375] * 2
 
 

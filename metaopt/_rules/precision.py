@@ -78,15 +78,6 @@ def without_master(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.rule if _has_master(x) else x, tree, is_leaf=_has_master)
 
 
-def with_master(tree: Tree, like: Tree) -> Tree:
-    """Inverts `without_master(like)`. The masters are zero, so each restarts from its weight."""
-
-    def add(node: Any, stored: Any) -> Any:
-        return MasterState(stored, trees.zeros(node.master)) if _has_master(node) else stored
-
-    return jax.tree.map(add, like, tree, is_leaf=_has_master)
-
-
 def _has_master(node: Any) -> bool:
     return isinstance(node, MasterState)
 

@@ -22,14 +22,8 @@ _MOSTLY = 0.998  # generated float32 numbers also collide, now and then
 
 def distinct_splits(family: TaskFamily) -> tuple[str, ...]:
     """Lists the splits that do not repeat an earlier one, as when `batch` ignores its `split`."""
-    task, splits = family.representative(), [split for split in SPLITS if split in family.splits]
-
-    def batches(data: Tree) -> list[Tree]:
-        keys = jax.random.split(jax.random.key(0), 4)
-        drawn = [jax.lax.map(lambda key, s=s: task.batch(data, key, s), keys) for s in splits]
-        return trees.unwrap_keys(drawn)
-
-    digests = list(map(trees.digest, jax.jit(batches)(family.data)))
+    splits = [split for split in SPLITS if split in family.splits]
+    digests = list(map(trees.digest, _batches(family, splits, count=4)))
     return tuple(s for i, s in enumerate(splits) if digests[i] not in digests[:i])
 
 
@@ -47,17 +41,12 @@ def share_in_a_batch(family: TaskFamily, split: str) -> float:
 
 def has_finite_rows(family: TaskFamily, split: str) -> bool:
     """Whether batches are drawn from stored rows, which shows when some rows come up twice."""
-    task = family.representative()
     if not share_in_a_batch(family, split):
         return False
-    if task.num_rows(split) or is_by_split(family.data, family.splits):
+    if family.representative().num_rows(split) or is_by_split(family.data, family.splits):
         return True
-
-    def batches(data: Tree) -> Tree:
-        keys = jax.random.split(jax.random.key(0), _BATCHES_TO_REPEAT)
-        return trees.unwrap_keys(jax.lax.map(lambda key: task.batch(data, key, split), keys))
-
-    drawn = np.asarray(max(jax.tree.leaves(jax.jit(batches)(family.data)), key=np.size))
+    drawn = _batches(family, [split], _BATCHES_TO_REPEAT)
+    drawn = np.asarray(max(jax.tree.leaves(drawn), key=np.size))
     rows = drawn.reshape(math.prod(drawn.shape[:2]), -1)
     return len(set(map(bytes, rows))) < _MOSTLY * len(rows)
 
@@ -82,6 +71,18 @@ def set_aside(family: TaskFamily, splits: tuple[str, ...]) -> TaskFamily:
         order = np.random.RandomState(0).permutation(rows)
     parts = np.split(order, rows - count * np.arange(len(missing), 0, -1))
     return WithRowsSetAside(family, source, dict(zip([source, *missing], parts, strict=True)))
+
+
+def _batches(family: TaskFamily, splits: list[str], count: int) -> Tree:
+    """Draws `count` batches of each split, with the same keys for all splits."""
+    task = family.representative()
+
+    def draw(data: Tree) -> list[Tree]:
+        keys = jax.random.split(jax.random.key(0), count)
+        drawn = [jax.lax.map(lambda key, s=s: task.batch(data, key, s), keys) for s in splits]
+        return trees.unwrap_keys(drawn)
+
+    return jax.jit(draw)(family.data)
 
 
 def _is_a_sequence(family: TaskFamily, split: str) -> bool:
