@@ -71,7 +71,9 @@ class Optimizer(abc.ABC):
     accepts_complex = False
     """Whether the parameters may be complex."""
     averages_params = False
-    """Whether `eval_params` differs from the weights that are trained."""
+    """Whether `eval_params` differs from the weights that are trained, up to `num_steps`."""
+    averages_past_the_end = False
+    """Whether it differs only after `num_steps`, and in a run that declares none."""
     gradients_per_step = 1
     """The number of gradients that a step takes. Above 1, the rule is also given `grad_fn`."""
     layout: Layout | None = None
@@ -238,6 +240,14 @@ class LearnedOptimizer(abc.ABC):
     @abc.abstractmethod
     def opt_fn(self, theta: Tree) -> Optimizer:
         """Returns the optimizer that `theta`, which may be traced, stands for."""
+
+    def directions(self, theta: Tree) -> dict[str, Tree]:
+        """Returns the few directions of theta that matter most, as trees like theta, by name.
+
+        With few episodes, meta-training searches along these alone. A move of 1 should multiply
+        something, such as the step size, by about e. Without any, it always follows a gradient.
+        """
+        return {}
 
     @property
     def name(self) -> str:

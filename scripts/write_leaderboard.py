@@ -81,13 +81,15 @@ def summary(results: Results, names: list[str]) -> Table:
 def by_task(results: Results) -> Table:
     """Makes a table with a row for each task."""
     ours, rows = shipped(results), []
+    shown = [name for name in results.optimizers if name.startswith("pretrained")]
+    shown += [name for name in ("adamw", "soap") if name in results.optimizers]
     for task in results.tasks():
         speedup = results.standing(ours).by_task[task.name]
-        gaps = (results.standing(name).gap_by_task[task.name] for name in (ours, "adamw", "soap"))
+        gaps = (results.standing(name).gap_by_task[task.name] for name in shown)
         muon = tables.final(results.cell("muon", task.name), task.curve)
         ratios = [tables.gap_text(gap).partition(" ")[0] for gap in gaps]
         rows.append([task.name, f"{task.steps:,}", muon, *ratios, str(speedup)])
-    header = ["task", "steps", "Muon's score", ours, "adamw", "soap", f"speed-up of {ours}"]
+    header = ["task", "steps", "Muon's score", *shown, f"speed-up of {ours}"]
     saturated = ", ".join(results.standing(ours).saturated)
     note = saturated and f"More steps do not help Muon on {saturated}."
     return Table("Each task's validation score, as a ratio to Muon's", header, rows, note)
@@ -115,15 +117,17 @@ def page() -> str:
         parts.append(f"These suites have no results yet: {', '.join(waiting)}.")
     for name, results in found.items():
         parts += [f"## {SUITES[name]}", *section(results, [name])]
-    if "real_valid_2" not in found:
+    if "real_valid_2" not in found or "soap" not in found["real_valid_2"].optimizers:
         parts += [SHORT_RUNS, *section(short_runs(), ["real_valid", "real_test"])]
     return "\n\n".join(parts) + "\n"
 
 
 def readme_table() -> str:
     """Returns what stands between the README's two leaderboard comments."""
-    results = read("real_valid_2") or short_runs()
-    names = [shipped(results), "soap", "muon", "adamw", *results.record.untuned]
+    results = read("real_valid_2")
+    assert results is not None
+    names = [name for name in results.optimizers if name.startswith("pretrained")]
+    names += ["soap", "muon", "adamw", *results.record.untuned]
     return markdown(summary(results, names))
 
 

@@ -23,7 +23,7 @@ from metaopt.benchmark.report import html
         ("train --min-horizon 500 --max-horizon 400", "above max_horizon"),
         ("train --tasks quadratic --devices 99", "--devices is 99"),
         ("train --tasks quadratic --metric -accuracy", "Unknown metric"),
-        ("train --tasks quadratic --frozen scarse", "Did you mean scarce"),
+        ("train --tasks quadratic --frozen readuot", "Did you mean readout"),
         ("train --tasks mnist_mlp128", "mnist is missing.*Save https://.*METAOPT_DATA"),
         ("train --tasks quadratic --out gs://bucket/run", "Mount the bucket"),
         ("train --tasks quadratic --init-from pretrained --frozen shaping", "part of theta"),

@@ -15,7 +15,10 @@ from metaopt.outer_train import problem
 TINY = PLAIN | {"tasks": f"{DATA}/bowl.py:task", "pairs": 1, "window": 2, "progress": False}
 
 
-@pytest.mark.parametrize(("version", "digest"), [(1, "a6abda90fb082fd6"), (2, "320cba4118afcdf8")])
+@pytest.mark.parametrize(
+    ("version", "digest"),
+    [(1, "a6abda90fb082fd6"), (2, "320cba4118afcdf8"), (3, "4f43e6341021e716")],
+)
 def test_a_versions_weights_never_change(version, digest):
     assert hashlib.sha256(versions.FILES[version].read_bytes()).hexdigest()[:16] == digest
 
@@ -58,14 +61,14 @@ def test_load_opens_a_run_that_has_the_name_and_a_spec_refuses_it(tmp_path, monk
         resolve.optimizer("pretrained@1")
 
 
-def test_the_bare_name_is_version_2():
-    newest = learned.read("pretrained@2")
+def test_the_bare_name_is_version_3():
+    newest = learned.read("pretrained@3")
     for found in learned.read("pretrained"), learned.read(learned.PRETRAINED):
-        assert found.architecture == learned.get("whitened")
+        assert found.architecture == learned.get("closed_loop")
         chex.assert_trees_all_equal(found.theta, newest.theta)
     told = metaopt.pretrained(0.5, 2.0, epochs=3, fine_tuning=False)
     options = {"weight_decay": 0.5, "step_size": 2.0, "epochs": 3, "fine_tuning": False}
-    assert told.name == metaopt.load("pretrained@2", **options).name != metaopt.pretrained().name
+    assert told.name == metaopt.load("pretrained@3", **options).name != metaopt.pretrained().name
 
 
 def test_version_1_refuses_the_facts_that_it_would_ignore():
@@ -89,7 +92,7 @@ def test_what_only_version_1_has_is_refused_with_its_name(build):
 
 @pytest.mark.parametrize("spec", ["pretrained:max_side=8,epochs=3", "pretrained:epoch=3"])
 def test_an_option_that_fits_no_version_is_refused_without_that_advice(spec):
-    with pytest.raises(metaopt.MetaoptError, match="whitened") as refusal:
+    with pytest.raises(metaopt.MetaoptError, match="closed_loop") as refusal:
         resolve.optimizer(spec)
     assert "pretrained@1" not in str(refusal.value)
 
@@ -97,24 +100,28 @@ def test_an_option_that_fits_no_version_is_refused_without_that_advice(spec):
 @pytest.mark.parametrize(
     ("said", "stored"),
     [
-        ({}, "pretrained@2"),
-        ({"init_from": learned.PRETRAINED}, "pretrained@2"),
-        ({"init_from": "Pretrained:step_size=0.5"}, "pretrained@2:step_size=0.5"),
-        ({"frozen": "hidden"}, "pretrained@2"),
+        ({}, "pretrained@3"),
+        ({"init_from": learned.PRETRAINED}, "pretrained@3"),
+        ({"init_from": "Pretrained:step_size=0.5"}, "pretrained@3:step_size=0.5"),
+        ({"frozen": "hidden"}, "pretrained@3"),
         ({"init_from": "pretrained@1", "frozen": "shaping"}, "pretrained@1"),
     ],
 )
 def test_a_recipe_records_the_version(said, stored):
     keys = {"tasks": TINY["tasks"], "init_from": "pretrained", "teacher": "pretrained"} | said
     recipe = problem.build(None, keys).recipe
-    assert (recipe.init_from, recipe.teacher) == (stored, "pretrained@2")
+    assert (recipe.init_from, recipe.teacher) == (stored, "pretrained@3")
 
 
 @pytest.mark.parametrize(
     ("said", "message"),
-    [({"optimizer": "eigen"}, "write pretrained@1"), ({"frozen": "shaping"}, "shaping")],
+    [
+        ({"optimizer": "eigen"}, "write pretrained@1"),
+        ({"optimizer": "whitened"}, "write pretrained@2"),
+        ({"frozen": "shaping"}, "shaping"),
+    ],
 )
-def test_a_recipe_never_falls_back_to_version_1(said, message):
+def test_a_recipe_never_falls_back_to_an_older_version(said, message):
     with pytest.raises(metaopt.MetaoptError, match=message):
         problem.build(None, {"tasks": TINY["tasks"], "init_from": "pretrained"} | said)
 
@@ -138,11 +145,12 @@ def test_a_recipe_that_lies_beside_weights_still_means_the_newest_version(tmp_pa
     path = tmp_path / "recipe.toml"
     path.write_text('init_from = "pretrained"\ntasks = ["quadratic"]')
     (tmp_path / weights.FILE_NAME).touch()
-    assert problem.build(path, {}).recipe.init_from == "pretrained@2"
+    assert problem.build(path, {}).recipe.init_from == "pretrained@3"
 
 
-def test_a_state_of_version_1_is_refused_with_the_remedy():
-    old, new = (metaopt.pretrained(version=n).as_optax(10) for n in (1, 2))
+@pytest.mark.parametrize(("saved", "used"), [(1, 2), (1, 3), (2, 3), (3, 2)])
+def test_a_state_of_another_version_is_refused_with_the_remedy(saved, used):
+    old, new = (metaopt.pretrained(version=n).as_optax(10) for n in (saved, used))
     params = jax.numpy.ones(3)
-    with pytest.raises(metaopt.MetaoptError, match=r"pretrained\(version=1\)"):
+    with pytest.raises(metaopt.MetaoptError, match=rf"pretrained\(version={saved}\)"):
         jax.eval_shape(lambda: new.update(params, old.init(params), params))

@@ -34,7 +34,7 @@ def resolved(source=None, stored=None, **keys):
         ({"estimator": "truncated_es"}, {"objective": "mean", "split": "valid"}),
         ({"tasks": [BOWL, TRAIN_ONLY]}, {"split": "valid"}),
         ({"tasks": [TRAIN_ONLY]}, {"split": "train"}),
-        ({"optimizer": None}, {"init_from": "pretrained@2", "sigma": 0.1}),
+        ({"optimizer": None}, {"init_from": "pretrained@3", "sigma": 0.1}),
         ({"tasks": "wine_mlp", "metric": "accuracy"}, {"metric": "max:accuracy"}),
         ({"metric": "-closeness"}, {"metric": "max:closeness"}),
     ],

@@ -1,4 +1,4 @@
-"""`meta_train@2`: what its members sample, and that they are what they say."""
+"""`meta_train@2` and `@3`: what their members sample, and that they are what they say."""
 
 import jax
 import numpy as np
@@ -38,8 +38,8 @@ def test_a_name_without_a_version_stays_version_1():
     assert {name.partition("_")[0] for name in names("meta_train@2")} == {
         *("plentiful", "scarce", "long", "tuned")
     }
-    with pytest.raises(MetaoptError, match="no version 3; it has 1, 2"):
-        tasks.suite("meta_train@3")
+    with pytest.raises(MetaoptError, match="no version 4; it has 1, 2, 3"):
+        tasks.suite("meta_train@4")
 
 
 def test_it_shares_no_data_with_the_suites_that_judge():
@@ -47,7 +47,8 @@ def test_it_shares_no_data_with_the_suites_that_judge():
         return {f.dataset.name for f in tasks.suite(suite) if hasattr(f, "dataset")}
 
     trained_on = data("meta_train@2") | {f.dataset.name for f in catalog.MORE_SCARCE.values()}
-    assert not trained_on & (data("held_out") | data("real_valid") | data("real_test"))
+    judged_on = data("held_out") | data("real_valid@2") | data("real_test@2")
+    assert not (trained_on | data("meta_train@3")) & judged_on
 
 
 @pytest.mark.parametrize("name", ["scarce_table", "scarce_classes"])
@@ -116,7 +117,7 @@ def test_a_change_counts_by_the_sensitivity_and_a_new_head_is_random():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", catalog.FAMILIES | catalog.MORE_SCARCE)
+@pytest.mark.parametrize("name", catalog.FAMILIES | catalog.MORE_SCARCE | catalog.EVERY_KIND)
 def test_any_member_has_the_shapes_of_the_representative(name):
     family = tasks.get(name)
 

@@ -605,3 +605,25 @@ assert jax.config.jax_platforms == "cpu"
     environment = {k: v for k, v in os.environ.items() if k != "JAX_PLATFORMS"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert "needs PyTorch" in printed
+
+
+@pytest.mark.slow
+def test_the_shipped_optimizer_averages_only_past_its_end_and_without_a_scheduler():
+    model = mlp()
+    optimizer = Optimizer(model, metaopt.pretrained(), num_steps=5)
+
+    def averages():
+        trained = model[0].weight.detach().clone()
+        with optimizer.averaged():
+            differs = not torch.equal(model[0].weight, trained)
+        assert torch.equal(model[0].weight, trained)
+        return differs
+
+    train(model, optimizer, 5)
+    optimizer.eval()  # it changes nothing, so the next steps need no `train`
+    assert not averages()
+    train(model, optimizer, 5)
+    assert averages()
+    optimizer.param_groups[0]["lr"] = 0.5
+    train(model, optimizer, 1)
+    assert not averages()

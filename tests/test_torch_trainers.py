@@ -139,14 +139,15 @@ def test_the_shipped_optimizer_trains_only_pefts_adapters_and_resumes_exactly(tm
 
     def trainer():
         model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(task_type="CAUSAL_LM"))
-        return hugging_face(tmp_path, model, metaopt.pretrained(), rows=rows, save_steps=7)
+        options = {"rows": rows, "save_steps": 27, "num_train_epochs": 10}
+        return hugging_face(tmp_path, model, metaopt.pretrained(), **options)
 
     first, second = trainer(), trainer()
     before = first.evaluate()["eval_loss"]
     first.train()
     assert first.evaluate()["eval_loss"] < before - 0.01
     assert len(first.optimizer.state) == 2
-    second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-7"))
+    second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-27"))
     assert_same(second.model, first.model, 0)
 
 

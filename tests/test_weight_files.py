@@ -14,7 +14,7 @@ from helpers import DATA, assert_close, random_tree, trajectory
 
 import metaopt
 from metaopt import MetaoptError, learned
-from metaopt.learned import resolve, weight_files, weights
+from metaopt.learned import resolve, versions, weight_files, weights
 
 KEY = jax.random.key(0)
 SGD = learned.get("learnable_sgd")
@@ -47,7 +47,7 @@ def test_no_damaged_byte_changes_what_a_file_holds(tmp_path):
 
 def test_a_file_whose_end_is_zeros_is_refused(tmp_path):
     learned.save("w", *learned.read(learned.PRETRAINED))
-    (tmp_path / "w").write_bytes((tmp_path / "w").read_bytes()[:-4096] + bytes(4096))
+    (tmp_path / "w").write_bytes((tmp_path / "w").read_bytes()[:-1024] + bytes(1024))
     with pytest.raises(MetaoptError, match="damaged: its content does not match its checksum"):
         metaopt.load("w")
 
@@ -70,7 +70,7 @@ def test_a_released_file_opens_and_is_still_replaced_by_its_writer():
 FOREIGN = {
     "a table": lambda path: path.write_text("a,b\n1,2\n"),
     "a model": lambda path: safetensors.numpy.save_file({"w": np.ones(2)}, path),
-    "a released run's weights": lambda path: shutil.copy(learned.PRETRAINED, path),
+    "a released run's weights": lambda path: shutil.copy(versions.FILES[2], path),
     "a run's weights": lambda path: path.write_bytes(weights.serialize(SGD, SGD.init(KEY))),
     "other imported weights": lambda path: learned.import_weights(MLP_FILE, "mlp", path),
     "a folder": lambda path: path.mkdir(),
@@ -266,7 +266,7 @@ def test_a_colleague_needs_only_the_file_of_a_run(tmp_path):
 @pytest.mark.parametrize("build", [metaopt.load, lambda spec: resolve.optimizer(spec).build()])
 @pytest.mark.parametrize(
     ("record", "expected"),
-    [({"epochs_per_step": 0.25, "fine_tuning": True}, (5, 1)), ({}, (0, 0))],
+    [({"epochs_per_step": 0.25, "fine_tuning": True}, (5, 1)), ({}, (0, 0.5))],
 )
 def test_weights_that_were_always_told_the_epochs_assume_them(build, record, expected):
     architecture, theta, _ = learned.read(learned.PRETRAINED)

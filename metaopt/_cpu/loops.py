@@ -17,12 +17,15 @@ _FEW_PARTS = 4
 _MOST_FUSED_ROWS = 8
 
 
-def map_instances(function: Callable[..., Any], *batched: Tree) -> Any:
-    """Applies `vmap`. A CPU takes one instance at a time, which stays in the core's cache."""
-    return route.choose(
-        plain=lambda: jax.vmap(function)(*batched),
-        shortcut=lambda: jax.lax.map(lambda arguments: function(*arguments), batched),
-    )
+def map_instances(function: Callable[..., Any], *batched: Tree, at_once: int = 1) -> Any:
+    """Applies `vmap`. A CPU takes at most `at_once` instances together, to stay in its cache."""
+    count = len(jax.tree.leaves(batched)[0])
+    size = max(n for n in range(1, at_once + 1) if count % n == 0)  # a remainder compiles again
+
+    def shortcut() -> Any:
+        return jax.lax.map(lambda x: function(*x), batched, batch_size=size if size > 1 else None)
+
+    return route.choose(plain=lambda: jax.vmap(function)(*batched), shortcut=shortcut)
 
 
 def unfused(function: Callable[[], T]) -> T:

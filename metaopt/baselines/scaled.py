@@ -18,6 +18,9 @@ class Scaled(Wrapper):
 
     factor: Scalar = 1.0
 
+    def _adjust(self) -> None:
+        self.needs_num_steps |= self.averages_past_the_end  # its average would miss the factor
+
     @property
     def name(self) -> str:
         """Stored results have a leading underscore here, and merging compares names."""
@@ -60,7 +63,7 @@ class ByRole(Wrapper):
                 f"{self.optimizer.name} averages its own steps, so outer_rate_factor and "
                 "weight_decay cannot be added around it."
             )
-        self.needs_num_steps |= schedules.needs_num_steps(self.rate)
+        self.needs_num_steps |= schedules.needs_num_steps(self.rate) or self.averages_past_the_end
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
         rate = schedules.bind(self.rate, num_steps)

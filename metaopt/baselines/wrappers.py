@@ -38,7 +38,7 @@ class Wrapper(Optimizer):
         for member in members:
             if not isinstance(member, Optimizer):
                 raise MetaoptError(f"{type(self).__name__} wraps a base.Optimizer; got {member!r}.")
-        for need in ("needs_loss", "needs_num_steps", "averages_params"):
+        for need in ("needs_loss", "needs_num_steps", "averages_params", "averages_past_the_end"):
             setattr(self, need, any(getattr(member, need) for member in members))
         self.accepts_complex = all(member.accepts_complex for member in members)
         self.gradients_per_step = 1 + sum(member.gradients_per_step - 1 for member in members)

@@ -37,6 +37,7 @@ class Unroll(NamedTuple):
             after its loop. Inside the loop, `vmap` computes it whenever any episode ends.
         theta_mask: `theta, state -> mask` is false where theta has no effect on this episode.
             Evolution strategies leave out those entries, whose estimate would be pure noise.
+        runs_at_once: The most runs that a CPU takes under one `vmap`. Tiny ones are faster so.
 
     Examples:
         >>> from metaopt import estimators
@@ -52,6 +53,7 @@ class Unroll(NamedTuple):
     end_loss: EndLoss | None = None
     step_without_end_loss: Step | None = None
     theta_mask: Callable[[Tree, Tree], Tree] | None = None
+    runs_at_once: int = 1
 
     def with_end_loss(self, end_loss: EndLoss) -> "Unroll":
         """Returns this unroll with a costly loss added to its last step."""

@@ -104,7 +104,9 @@ class _Antithetic(Estimator):
             state, tally = self._run(unroll, theta, state, run_key)
             return Packed.of(state), tally, mask and ravel_pytree(mask(theta, state))[0]
 
-        sides, tally, is_read = loops.map_instances(run_side, thetas, particle.sides)
+        sides, tally, is_read = loops.map_instances(
+            run_side, thetas, particle.sides, at_once=unroll.runs_at_once
+        )
         steps, diverged = tally.steps.max(), tally.diverged.any()
         sound = jnp.where(tally.diverged, 0.0, tally.loss)
         losses = jnp.where(tally.diverged, sound[::-1] + self.penalty * steps, sound)

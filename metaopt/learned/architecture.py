@@ -76,7 +76,9 @@ class Architecture(LearnedOptimizer):
     needs_loss: ClassVar[bool] = False
     """Whether the rule reads the batch's loss."""
     needs_num_steps: ClassVar[bool] = False
-    """Whether the rule reads the length of the run."""
+    """Whether the rule must be given the length of the run."""
+    averages_past_the_end: ClassVar[bool] = False
+    """Whether the rule has `eval_offsets`."""
     reads_facts: ClassVar[bool] = False
     """Whether `start` also takes the run's `Facts`, as its last argument."""
     pools_vectors: ClassVar[bool] = False
@@ -118,6 +120,10 @@ class Architecture(LearnedOptimizer):
     @abc.abstractmethod
     def step(self, theta: Tree, state: Tree, inputs: Inputs) -> tuple[Bucketed, Tree]:
         """Returns what to subtract from the parameters, and the next state."""
+
+    def eval_offsets(self, state: Tree) -> Bucketed:
+        """Returns the parameters minus the weights to evaluate, for a rule that averages them."""
+        raise NotImplementedError
 
     def opt_fn(self, theta: Tree) -> Optimizer:
         return _Learned(self, theta)
@@ -218,17 +224,24 @@ class _Learned(Optimizer):
         self.architecture, self.theta = architecture, jax.tree.map(jnp.asarray, theta)
         self.needs_loss = architecture.needs_loss
         self.needs_num_steps = architecture.needs_num_steps
+        self.averages_past_the_end = architecture.averages_past_the_end
 
     @property
     def name(self) -> str:
         return self.architecture.name
 
-    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        architecture, theta = self.architecture, self.theta
+    def _buckets(self, params: Tree) -> Buckets:
+        leaves = self.architecture._leaves(self.layout, params)
+        return Buckets(params, leaves, self.architecture.pools_vectors)
 
-        def buckets_of(params: Tree) -> Buckets:
-            leaves = architecture._leaves(self.layout, params)
-            return Buckets(params, leaves, architecture.pools_vectors)
+    def eval_params(self, rule_state: optax.OptState, params: Tree) -> Tree:
+        if not (self.averages_past_the_end and (buckets := self._buckets(params)).count):
+            return params
+        offsets = buckets.distribute(self.architecture.eval_offsets(own_state(rule_state)))
+        return jax.tree.map(jnp.subtract, params, offsets)
+
+    def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
+        architecture, theta, buckets_of = self.architecture, self.theta, self._buckets
 
         def init(params: Tree) -> LearnedState:
             buckets, zero = buckets_of(params), jnp.zeros((), jnp.int32)

@@ -10,6 +10,7 @@ from metaopt.base import LearnedOptimizer
 _CLASSES = {
     "eigen": "metaopt.learned.eigen.rule:Eigen",
     "whitened": "metaopt.learned.whitened.architecture:Whitened",
+    "closed_loop": "metaopt.learned.whitened.architecture:ClosedLoop",
     "learnable": "metaopt.baselines.learnable:Learnable",
     "learnable_sgd": "metaopt.learned.published.hyperparameters:LearnableSGD",
     "learnable_sgdm": "metaopt.learned.published.hyperparameters:LearnableSGDM",

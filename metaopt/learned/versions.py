@@ -8,6 +8,7 @@ from metaopt._util.errors import MetaoptError
 FILES = {
     1: Path(__file__).with_name("pretrained.safetensors"),
     2: Path(__file__).with_name("pretrained_2.safetensors"),
+    3: Path(__file__).with_name("pretrained_3.safetensors"),
 }
 """The weight file of each version. A version's steps never change."""
 NEWEST = max(FILES)

@@ -109,25 +109,28 @@ def pretrained(
     fine_tuning: bool | None = None,
     version: int | None = None,
 ) -> Optimizer:
-    """Returns the shipped optimizer. It needs `num_steps`, and no tuning.
+    """Returns the shipped optimizer. It needs no tuning.
 
-    Each matrix's momentum is whitened and orthogonalised. A small network sets each tensor's step
-    size, decay, momentum and averaging, from its role and its statistics. It was meta-trained on
-    validation loss, with plentiful data, with scarce data and in fine-tuning.
+    Each matrix's momentum is whitened and orthogonalised. The steps start small enough for trained
+    weights, and grow while the gradient agrees with them. A small network sets each tensor's step
+    size, decay, momentum and averaging, from its role and its statistics.
+
+    Give `num_steps` if you know it, and the last weights are the best. Without it, or past it,
+    evaluate the weights of `get_eval_params`.
 
     Args:
         weight_decay: A decay on top of its own. At 1, a matrix shrinks by a factor of e in the run.
         step_size: A factor on its steps.
-        epochs: The passes over the training data in the whole run, if you know them.
-        fine_tuning: Whether the weights are trained already. By default it guesses from them.
+        epochs: A hint of the passes over the training data in the whole run.
+        fine_tuning: A hint of whether the weights are trained already.
         version: The version, by default the newest. A version's steps never change, so name one in
-            an experiment that must repeat, and to go on from a saved optimizer state. Version 1
-            takes neither `epochs` nor `fine_tuning`. As a SPEC, it is `pretrained@1`.
+            an experiment that must repeat, and to go on from a saved optimizer state. Versions 1
+            and 2 need `num_steps`, and version 1 takes no hints. As a SPEC, it is `pretrained@1`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
         >>> import metaopt
-        >>> tx = metaopt.pretrained(epochs=3).as_optax(num_steps=1000)
+        >>> tx = metaopt.pretrained().as_optax(num_steps=1000)
         >>> params = jnp.ones(3)
         >>> updates, state = jax.jit(tx.update)(2 * params, tx.init(params), params)
         >>> bool((updates < 0).all())
@@ -137,6 +140,8 @@ def pretrained(
         Li, Preconditioned stochastic gradient descent, 2018.
 
         Jordan et al., Muon: an optimizer for hidden layers in neural networks, 2024.
+
+        Mishchenko and Defazio, Prodigy: an expeditiously adaptive parameter-free learner, 2024.
     """
     version = versions.NEWEST if version is None else versions.checked(version)
     given = {"epochs": epochs, "fine_tuning": fine_tuning}
@@ -175,16 +180,18 @@ def read_named(name: str, architecture: Any, options: dict[str, Any], trust: boo
     try:
         return _read_file(path, architecture, options, trust)
     except MetaoptError as error:
-        if path == PRETRAINED and _fits_version_1(architecture, options):
+        older = versions.FILES.items() if path == PRETRAINED else ()
+        if fitting := [n for n, file in older if _fits(file, architecture, options)]:
             raise MetaoptError(
-                f"{error} That fits only version 1 of the shipped optimizer: write pretrained@1."
+                f"{error} That fits only version {fitting[-1]} of the shipped optimizer: write "
+                f"pretrained@{fitting[-1]}."
             ) from error
         raise
 
 
-def _fits_version_1(architecture: Any, options: dict[str, Any]) -> bool:
+def _fits(file: Path, architecture: Any, options: dict[str, Any]) -> bool:
     try:
-        _read_file(versions.FILES[1], architecture, options)
+        _read_file(file, architecture, options)
     except MetaoptError:
         return False
     return True

@@ -103,6 +103,12 @@ class Episode(NamedTuple):
         opt_state = start(task, optimizer, task.init(init_key), horizons.draw(task, horizon_key))
         return Episode(values, opt_state, jnp.zeros((), jnp.float32))
 
+    @staticmethod
+    def horizon(family: TaskFamily, horizons: Horizons, key: jax.Array) -> jax.Array:
+        """Returns the length of the episode that `start` would make from this key."""
+        values_key, _, horizon_key = jax.random.split(key, 3)
+        return horizons.draw(family.task(family.sample(values_key)), horizon_key)
+
 
 def unroll(
     task: TaskFamily,

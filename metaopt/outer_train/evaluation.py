@@ -1,7 +1,10 @@
 """Scores a theta by whole episodes of a run's own tasks, which are the same for every theta."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -28,6 +31,9 @@ _RESAMPLES = 64
 LEAST_GAIN = 0.01
 """A gain does not matter if it is a smaller share than this of the loss or metric."""
 
+Run = tuple[Tree, int, int]
+"""A theta, a round and a seed, which together give one episode of each family."""
+
 
 class Scores(NamedTuple):
     """The results of episodes. Each array has a row for each family and a column for each seed."""
@@ -52,23 +58,29 @@ class Evaluator:
 
     def __init__(self, problem: Problem, mesh: Mesh, feeders: list[Feeder]) -> None:
         self.problem, self._mesh, self._feeders = problem, mesh, feeders
+        seeds = 1 if mesh.on_cpu else problem.recipe.evaluate_seeds
+        self.episodes_at_once = mesh.padded(seeds)
+        self.seconds_an_episode = 0.0
+        """The time that one more episode of every family takes. It is 0 until some have run."""
+        self._programs: list[concurrent.futures.Future[jax.stages.Compiled]] = []
+        self._first_runs: dict[tuple[str, int, int], Scores] = {}
 
     def trace(self, family: int) -> jax.stages.Traced:
-        problem, mesh = self.problem, self._mesh
-        rows = np.zeros((mesh.padded(problem.recipe.evaluate_seeds), 2), np.int32)
-        theta, flag = mesh.shapes((problem.theta_shapes, np.False_), mesh.replicated)
+        problem, mesh, count = self.problem, self._mesh, self.episodes_at_once
+        one = problem.theta_shapes, np.zeros(2, np.int32)
+        rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), one)
 
-        def final_scores(common: tuple[Tree, Tree, jax.Array], seeds: jax.Array) -> Scores:
-            return loops.map_instances(functools.partial(_episode, problem, family, *common), seeds)
+        def final_scores(common: tuple[Tree, jax.Array], rows: tuple[Tree, jax.Array]) -> Scores:
+            return loops.map_instances(functools.partial(_episode, problem, family, *common), *rows)
 
         with jax.default_matmul_precision(problem.recipe.precision):
-            common = theta, self._feeders[family].shapes, flag
+            common = self._feeders[family].shapes, mesh.shapes(np.False_, mesh.replicated)
             jitted = mesh.jit(mesh.per_device(final_scores))
             return jitted.trace(common, mesh.shapes(rows, mesh.sharded))
 
     def compile(self, compiler: Compiler) -> None:
         options = compiler.episode_options(self.problem)
-        self._programs = [
+        self._programs = self._programs or [
             compiler.submit(self.trace(i), options) for i in range(len(self._feeders))
         ]
 
@@ -79,19 +91,37 @@ class Evaluator:
 
     def __call__(self, theta: Tree, rounds: range, on_verdict_rows: bool = False) -> Scores:
         """Runs the episodes of these rounds. Every process must call it."""
-        mesh, count = self._mesh, self.problem.recipe.evaluate_seeds
-        theta, flag = mesh.replicate((theta, np.bool_(on_verdict_rows)))
-        by_round = []
-        for number in rounds:
-            seeds = mesh.shard(np.array([(number, i) for i in range(mesh.padded(count))], np.int32))
-            pairs = zip(self._programs, self._data, strict=True)
-            found = mesh.gather([job.result()((theta, data, flag), seeds) for job, data in pairs])
-            by_round.append(jax.tree.map(lambda *x: np.array(x, np.float64)[:, :count], *found))
-        return jax.tree.map(lambda *parts: np.concatenate(parts, 1), *by_round)
+        seeds = range(self.problem.recipe.evaluate_seeds)
+        return self.run([(theta, number, i) for number in rounds for i in seeds], on_verdict_rows)
+
+    def run(self, runs: Sequence[Run], on_verdict_rows: bool = False) -> Scores:
+        """Returns a column for each run. The first runs that it was asked for are kept."""
+        keys = [(trees.digest(theta), number, seed) for theta, number, seed in runs]
+        found = {} if on_verdict_rows else dict(self._first_runs)
+        if new := {key: run for key, run in zip(keys, runs, strict=True) if key not in found}:
+            found |= zip(new, self._measure(list(new.values()), on_verdict_rows), strict=True)
+        if not (self._first_runs or on_verdict_rows):
+            self._first_runs = found
+        return jax.tree.map(lambda *columns: np.stack(columns, 1), *(found[key] for key in keys))
+
+    def _measure(self, runs: list[Run], on_verdict_rows: bool) -> list[Scores]:
+        mesh, count, data = self._mesh, self.episodes_at_once, self._data
+        programs, flag = [job.result() for job in self._programs], np.bool_(on_verdict_rows)
+        began, calls = time.monotonic(), []
+        rows = [(theta, np.array(seed, np.int32)) for theta, *seed in runs]
+        rows += rows[-1:] * (-len(rows) % count)
+        for first in range(0, len(rows), count):
+            given = mesh.shard(jax.tree.map(lambda *x: np.stack(x), *rows[first : first + count]))
+            pairs = zip(programs, data, strict=True)
+            calls.append([program((own, mesh.replicate(flag)), given) for program, own in pairs])
+        by_call = [jax.tree.map(lambda *x: np.array(x, float), *one) for one in mesh.gather(calls)]
+        self.seconds_an_episode = (time.monotonic() - began) / len(rows)
+        columns = [Scores(*(x[:, i] for x in call)) for call in by_call for i in range(count)]
+        return columns[: len(runs)]
 
 
 def _episode(
-    problem: Problem, index: int, theta: Tree, data: Tree, on_verdict_rows: Tree, seed: jax.Array
+    problem: Problem, index: int, data: Tree, on_verdict_rows: Tree, theta: Tree, seed: jax.Array
 ) -> Scores:
     part = problem.parts[index]
     optimizer = problem.architecture.opt_fn(theta)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import json
 import math
 import os
 import tomllib
@@ -12,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors
+import safetensors.numpy
 import tomli_w
 
 from metaopt._run.mesh import hardware
@@ -34,6 +35,8 @@ RECIPE = "recipe.toml"
 """This is a copy for the user. If the name is taken by their own file, no copy is written."""
 LATEST, BEST, VALIDATION = "latest.safetensors", "best.safetensors", "validation"
 _STORED_RECIPE = f"checkpoints/{RECIPE}"
+_SEARCH = "checkpoints/search.safetensors"
+_SEARCH_VERSION = 1
 _CHECKPOINTS = [f"checkpoints/{pattern}" for pattern in checkpoints.PATTERNS]
 _EVENTS = "events.out.tfevents.*"
 _WRITTEN_BY_EVERY_RUN = {"format_version", "validate_steps", "keep_checkpoints", "precision"}
@@ -47,7 +50,7 @@ class Run:
     recipe: ResolvedRecipe
     """The run's settings."""
     state: State | None = None
-    """The state on the devices. It is None until a new run has started."""
+    """The state on the devices. It is None until a new run has started, and in a search."""
     latest: Weights = Weights(0, None)  # noqa: RUF009
     """Theta at the last pause of the outer loop."""
     selection: Selection | None = None
@@ -105,7 +108,7 @@ def claim(path: Path, program: Program) -> Iterator["RunFolder"]:
 
 
 def _names(recipe: ResolvedRecipe) -> list[str]:
-    names = [weights.FILE_NAME, LATEST, _STORED_RECIPE, *_CHECKPOINTS]
+    names = [weights.FILE_NAME, LATEST, _STORED_RECIPE, _SEARCH, *_CHECKPOINTS]
     names += [history.FILE_NAME, report.FILE_NAME] if recipe.evaluate_every else []
     return names + ([BEST, f"{VALIDATION}/*"] if recipe.validate_every else [])
 
@@ -131,7 +134,7 @@ def _recognise(path: Path) -> Iterator[str]:
     if (stored := _stored_recipe(path)) is None:
         return
     yield from (name for name in (weights.FILE_NAME, LATEST, BEST) if _is_from_a_run(path / name))
-    for pattern in (*_CHECKPOINTS, _EVENTS, _STORED_RECIPE, f"{VALIDATION}/*"):
+    for pattern in (*_CHECKPOINTS, _SEARCH, _EVENTS, _STORED_RECIPE, f"{VALIDATION}/*"):
         yield from (found.relative_to(path).as_posix() for found in path.glob(pattern))
     marks = {history.FILE_NAME: b',"evaluations":[', report.FILE_NAME: b"<title>Meta-training: "}
     for name, mark in marks.items():
@@ -166,7 +169,8 @@ class RunFolder:
 
     def restore(self) -> Run:
         """Returns the run as its last checkpoint left it. Refuses changed data or code."""
-        problem, checkpoint = self._problem, self._checkpoints.restore()
+        problem, is_search = self._problem, self._problem.recipe.method == "search"
+        checkpoint = self._stored_search() if is_search else self._checkpoints.restore()
         with processes.failing_together():
             if checkpoint is None and (self.path / weights.FILE_NAME).exists():
                 raise MetaoptError(
@@ -179,7 +183,11 @@ class RunFolder:
         if checkpoint is None:
             return Run(problem.recipe)
         step, state, notes, stored_weights = checkpoint
-        run = Run(problem.recipe, state, Weights(step, self._program.theta(state)))
+        if is_search:
+            latest = trees.from_paths({"latest": problem.theta_shapes}, stored_weights)["latest"]
+        else:
+            latest = self._program.theta(state)
+        run = Run(problem.recipe, state, Weights(step, latest))
         run.compute, run.minutes_used = Compute(**notes["compute"]), notes.get("minutes_used", 0.0)
         if problem.recipe.evaluate_every:
             shapes = dict.fromkeys(("start", "best"), problem.theta_shapes)
@@ -189,6 +197,33 @@ class RunFolder:
                 history=concluded or History.model_validate(notes["history"]),
             )
         return run
+
+    def _stored_search(self) -> checkpoints.Checkpoint | None:
+        """A search has no state on the devices, so one file holds its notes and its thetas."""
+        if not (file := self.path / _SEARCH).exists():
+            return None
+        try:
+            notes = json.loads(safetensors.safe_open(file, "np").metadata()["notes"])
+            thetas = safetensors.numpy.load_file(file)
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise MetaoptError(f"{file} is damaged: {error}. Choose another --out.") from error
+        if notes["format_version"] > _SEARCH_VERSION:
+            raise MetaoptError(f"{file} was written by a newer metaopt. Upgrade to read it.")
+        if notes["digest"] != trees.digest(thetas):
+            raise MetaoptError(f"{file} is damaged: its checksum differs. Choose another --out.")
+        return checkpoints.Checkpoint(notes["step"], None, notes, thetas)  # type: ignore[arg-type]
+
+    def _save_search(self, latest: Weights, notes: dict[str, Any], kept: dict[str, Any]) -> None:
+        thetas = kept | trees.by_path({"latest": jax.tree.map(np.array, latest.theta)})
+        own = {
+            "format_version": _SEARCH_VERSION,
+            "step": latest.step,
+            "digest": trees.digest(thetas),
+        }
+        with processes.failing_together():
+            if self._output:
+                content = safetensors.numpy.save(thetas, {"notes": json.dumps(notes | own)})
+                self._output.write(_SEARCH, content)
 
     def _check_continues(self, checkpoint: checkpoints.Checkpoint) -> None:
         notes = checkpoint.notes
@@ -236,7 +271,6 @@ class RunFolder:
 
     def save(self, run: Run) -> None:
         """Writes a checkpoint, and then the files that follow from it."""
-        assert run.state is not None
         notes = {
             "data": self._digests,
             "horizons": self._horizons,
@@ -247,7 +281,10 @@ class RunFolder:
             "minutes_used": run.minutes_used,
         }
         kept = run.selection.stored_weights() if run.selection else None
-        self._checkpoints.save(run.latest.step, run.state, notes, kept)
+        if run.state is None:
+            self._save_search(run.latest, notes, kept or {})
+        else:
+            self._checkpoints.save(run.latest.step, run.state, notes, kept)
         self.publish(run)
 
     def publish(self, run: Run) -> weights.Weights:

@@ -14,7 +14,7 @@ from metaopt._util.errors import MetaoptError
 from metaopt._util.events import EventLog
 from metaopt._util.progress import Report
 from metaopt.outer_train.folder import Run
-from metaopt.outer_train.history import Compute, Gain
+from metaopt.outer_train.history import Compute, Evaluation, Gain
 from metaopt.outer_train.noise import SignalToNoise
 from metaopt.outer_train.problem import Problem
 from metaopt.outer_train.step import Metrics
@@ -73,7 +73,9 @@ class Monitor:
 
     def evaluate(self, selection: Selection) -> None:
         """Compares the latest theta with the start, and logs the gain."""
-        point = selection.evaluate(self._run.latest, self._run.compute, self._signal.ratio)
+        self.log_gain(selection.evaluate(self._run.latest, self._run.compute, self._signal.ratio))
+
+    def log_gain(self, point: Evaluation) -> None:
         values = {f"gain/{name}": value for name, value in point.gain.model_dump().items()}
         by_task = {f"gain_by_task/{name}": task.gain.mean for name, task in point.tasks.items()}
         self.log(point.step, values | by_task)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from metaopt import baselines
 from metaopt._config import settings, specs
+from metaopt._cpu import route
 from metaopt._util import files, trees
 from metaopt._util.errors import MetaoptError, unknown
 from metaopt._util.trees import Tree
@@ -26,6 +28,8 @@ from metaopt.outer_train.recipe import Horizons, Recipe, ResolvedRecipe
 from metaopt.tasks import TaskFamily, held_out, registry, scale
 from metaopt.tasks.metrics import Metric
 from metaopt.tasks.resolve import families_of, from_spec
+
+_CACHE_BYTES, _MOST_RUNS_AT_ONCE, _COPIES_OF_THE_WEIGHTS = 2 << 20, 16, 6
 
 
 class Part(NamedTuple):
@@ -43,6 +47,8 @@ class Part(NamedTuple):
     """The size of a batch, as a share of the test rows. It is 0 where none are stored."""
     is_users_code: bool
     """Whether the family came as an object or from a Python file."""
+    runs_at_once: int
+    """The most runs that a CPU takes under one `vmap`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +135,7 @@ def build(
         architecture,
         jax.eval_shape(lambda: architecture.init(jax.random.key(0))),
         first_theta,
-        parts=[_part(recipe, task, estimator or recipe.estimator) for task in tasks],
+        parts=[_part(recipe, task, estimator or recipe.estimator, architecture) for task in tasks],
         outer_optimizer=_outer_optimizer(recipe),
         teacher=None if teacher is None else resolve.optimizer(teacher).build(),
     )
@@ -178,7 +184,12 @@ def _families(sources: list[Any], recipe: Recipe) -> Iterable[_Loaded]:
         yield _Loaded(family, family.splits if is_whole else splits, is_users)
 
 
-def _part(recipe: ResolvedRecipe, task: _Loaded, estimator: str | Estimator) -> Part:
+def _part(
+    recipe: ResolvedRecipe,
+    task: _Loaded,
+    estimator: str | Estimator,
+    architecture: LearnedOptimizer,
+) -> Part:
     family, horizons = task.family, Horizons.of(recipe, task.family)
     stagger = horizons.shortest if recipe.horizon_growth_steps else horizons.longest
     estimator = estimator_of(estimator, window=recipe.window, sigma=recipe.sigma, stagger=stagger)
@@ -198,7 +209,26 @@ def _part(recipe: ResolvedRecipe, task: _Loaded, estimator: str | Estimator) -> 
         rows,
         held_out.share_in_a_batch(family, "test") if rows in UNSEEN_ROWS else 0.0,
         task.is_users_code,
+        # A network on every entry has large arrays of its own, which fill the cache by themselves.
+        _runs_at_once(family) if getattr(architecture, "mostly_products", False) else 1,
     )
+
+
+def _runs_at_once(family: TaskFamily) -> int:
+    """Counts the runs that share a CPU core's cache. It reads only shapes, so a run repeats."""
+    task = family.representative()
+
+    def live_arrays(data: Tree, key: jax.Array) -> Tree:
+        (params, state), batch = task.init(key), task.batch(data, key, "train")
+        _, kept_for_the_gradient = jax.vjp(lambda p: task.loss(p, state, batch, key)[0], params)
+        return kept_for_the_gradient, [params] * _COPIES_OF_THE_WEIGHTS
+
+    trace = jax.make_jaxpr(route.compiled_for("cpu", live_arrays), return_shape=True)
+    program, arrays = trace(family.data, jax.random.key(0))
+    # Under `vmap`, a convolution becomes a grouped one, which is slow, and both branches run.
+    if re.search(r"\b(conv_general_dilated|cond)\[", str(program)):
+        return 1
+    return int(np.clip(_CACHE_BYTES // (trees.nbytes(arrays) + 1), 1, _MOST_RUNS_AT_ONCE))
 
 
 def _verdict_rows(task: _Loaded, split: str) -> Rows:

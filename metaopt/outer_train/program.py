@@ -54,12 +54,16 @@ def compiling(mesh: Mesh, check_scratch: Callable[[int], None]) -> Iterator[Comp
         compiler = Compiler(mesh, pool)
         try:
             yield compiler
-            check_scratch(max(memory.scratch(job.result()) for job in compiler.jobs))
+            check_scratch(max((memory.scratch(job.result()) for job in compiler.jobs), default=0))
         finally:
             # XLA cannot be interrupted, and aborts the process if Python exits while it compiles.
             while running := [job for job in compiler.jobs if not (job.cancel() or job.done())]:
                 with contextlib.suppress(KeyboardInterrupt):
                     concurrent.futures.wait(running)
+
+
+def feeders_for(problem: Problem, mesh: Mesh) -> list[Feeder]:
+    return [Feeder(part.family, mesh, part.estimator.window) for part in problem.parts]
 
 
 class Program:
@@ -71,11 +75,11 @@ class Program:
         Program(problem, Mesh(devices=gpus)).trace().lower().compile()
     """
 
-    def __init__(self, problem: Problem, mesh: Mesh) -> None:
+    def __init__(self, problem: Problem, mesh: Mesh, feeders: list[Feeder] | None = None) -> None:
         self.problem, self.mesh = problem, mesh
         default = 1 if mesh.on_cpu else _ACCELERATOR_STEPS_PER_DISPATCH
         self._steps_per_dispatch = problem.recipe.steps_per_dispatch or default
-        self.feeders = [Feeder(part.family, mesh, part.estimator.window) for part in problem.parts]
+        self.feeders = feeders or feeders_for(problem, mesh)
         self._streams = [StreamDigest(family) for family in problem.families]
         self._first_arguments = problem.first_theta, np.int32(problem.recipe.seed)
         self._first_state = mesh.jit(

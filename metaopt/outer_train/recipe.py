@@ -21,6 +21,7 @@ from metaopt.tasks import Task, TaskFamily, metrics
 
 Weighting = Annotated[Literal["mean", "late", "final"], AnyCase]
 Split = Annotated[Literal["train", "valid"], AnyCase]
+Method = Annotated[Literal["gradient", "search"], AnyCase]
 Seeds = Annotated[Count, pydantic.Field(ge=2, le=10_000)]
 
 FINAL_BATCHES = 32
@@ -38,6 +39,7 @@ _FOR_ANY_ARCHITECTURE = {
 """An architecture's `recipe_defaults` take the place of these."""
 _MIN_HORIZON, _MAX_HORIZON = 100, 400
 _MINUTES = 4.0
+_SEEDS_AFTER_A_SEARCH = 4
 _UNLIMITED_STEPS = 1_000_000
 _TRAINING_PER_EVALUATION = 12
 
@@ -45,6 +47,10 @@ _LENGTH = {"outer_steps", "max_minutes"}
 _MACHINE = {"devices", "steps_per_dispatch"}
 _FREE_TO_CHANGE = _LENGTH | _MACHINE | {"checkpoint_every", "keep_checkpoints"}
 """These change how a run is carried out or when it stops, but not what any step computes."""
+_NOT_FOR_A_SEARCH = {"frozen", "teacher", "horizon_growth_steps", "validate_every"}
+_STEER_THE_GRADIENT = {"estimator", "pairs", "window", "sigma", "sparsity", "outer_steps"}
+_STEER_THE_GRADIENT |= {"outer_optimizer", "outer_rate", "decay_steps"}
+_STEER_THE_GRADIENT |= {"evaluate_every", "evaluate_seeds"}
 _SHIPPED_WEIGHTS = "init_from", "teacher"
 """These may name the shipped optimizer, whose version a run must keep."""
 
@@ -55,6 +61,8 @@ _ADDED_SINCE: dict[str, Any] = {
     "evaluate_seeds": 8,
     "hold_out": False,
     "calibrate_loss": False,
+    "method": "gradient",
+    "group_horizons": False,
 }
 """A stored run that lacks one of these keys is older than the key, and behaved as this value."""
 
@@ -84,6 +92,12 @@ class Recipe(Settings):
     """Every part of theta whose path contains one of these stays fixed."""
     tasks: Specs = ("quick",)
     """Tasks, suites, data files or my.py:task."""
+    method: Method | None = None
+    """Whether all of theta follows a meta-gradient, or a search moves it in a few directions, one
+    trial an outer step. Default: search, if the time buys under 500 episodes of each task, the run
+    has an init_from, and you give no key that steers the gradient."""
+    trial_seeds: Count = 1
+    """The episodes of each task family in a trial of the search."""
     estimator: str | None = None
     """The meta-gradient estimator, as a SPEC. Default: the architecture's."""
     pairs: Count | None = None
@@ -101,6 +115,8 @@ class Recipe(Settings):
     own_horizons: bool | None = None
     """A task that states its num_steps gets episodes of that length. Default: true, unless you
     give a horizon."""
+    group_horizons: bool = True
+    """A tiny model's episodes come in groups of about one length, which a CPU runs at once."""
     objective: Weighting | None = None
     """An episode's steps are weighted evenly, by (t/T)^24, or on the last alone. Default: final, or
     mean for an estimator that cannot see beyond its window."""
@@ -200,7 +216,7 @@ class Recipe(Settings):
 
 
 class ResolvedRecipe(Recipe):
-    """A recipe in which every default has been chosen. A run stores this."""
+    """A recipe in which every default has been chosen, but perhaps `method`. A run stores this."""
 
     estimator: str
     pairs: Count
@@ -317,9 +333,31 @@ def with_defaults(
         values["metric"] = str(metrics.Metric.resolve(asked.pop(), families))
     if values["split"] == "valid" and not has_valid:
         raise MetaoptError(f"The task {families[0].name} has no valid data.")
+    _settle_the_method(values, given, architecture)
     resolved = ResolvedRecipe.of(None, {"evaluate_every": 0} | values)
     values.setdefault("evaluate_every", _evaluation_period(resolved, families, estimator))
     return ResolvedRecipe(**values)
+
+
+def _settle_the_method(
+    values: dict[str, Any], given: dict[str, Any], architecture: LearnedOptimizer
+) -> None:
+    """Leaves the method open only if either would do. `budget.with_method` then chooses."""
+    obstacles = [f"{key} is set" for key in sorted(_NOT_FOR_A_SEARCH) if values.get(key)]
+    if values.get("evaluate_every") == 0:
+        obstacles.append("evaluate_every is 0")
+    if values["objective"] != "final":
+        obstacles.append(f"the objective is {values['objective']}")
+    if not architecture.directions(jax.eval_shape(lambda: architecture.init(jax.random.key(0)))):
+        obstacles.append(f"{architecture.name} names no directions")
+    if values.get("trial_seeds", 1) > 1:
+        values.setdefault("method", "search")
+    if values.get("method") == "search":
+        if obstacles:
+            raise MetaoptError(f"The method cannot be search, since {' and '.join(obstacles)}.")
+        values["evaluate_seeds"] = given.get("evaluate_seeds", _SEEDS_AFTER_A_SEARCH)
+    if obstacles or _STEER_THE_GRADIENT & given.keys() or "init_from" not in values:
+        values.setdefault("method", "gradient")
 
 
 def _evaluation_period(

@@ -34,6 +34,13 @@ def render(name: str, recipe: Recipe, descriptions: list[str], history: History)
         f"{points[-1].step:,} outer steps took {points[-1].seconds:,.0f} s. Where the "
         "signal-to-noise ratio stays near 0, theta only wanders."
     )
+    if recipe.method == "search":
+        curve = (
+            "Each outer step is a trial of the search. Its gain is the start's final "
+            f"{verdict.score} less its own, on the same episodes. For a positive loss that is a "
+            "difference of logs. These episodes chose the best trial, so the verdict uses others."
+        )
+        cost = f"{points[-1].step:,} trials took {points[-1].seconds:,.0f} s."
     settings = [
         [key, " ".join(value) if isinstance(value, tuple) else str(value)]
         for key, value in recipe.model_dump(exclude_none=True).items()
@@ -47,21 +54,24 @@ def render(name: str, recipe: Recipe, descriptions: list[str], history: History)
                 *results,
             ],
         ),
-        Section("Gain over the start", (curve, cost), _overview(history)),
+        Section("Gain over the start", (curve, cost), _overview(history, recipe)),
         Section("Tasks", tuple(descriptions), _by_task(history) if len(results) > 1 else None),
         Section("Recipe", table=[["key", "value"], *settings]),
     ]
     return page.render(f"Meta-training: {name}", sections)
 
 
-def _overview(history: History) -> "Figure":
-    figure, points, verdict = page.panels(2, 2, 3.2), history.evaluations, history.verdict
+def _overview(history: History, recipe: Recipe) -> "Figure":
+    count = 1 if recipe.method == "search" else 2
+    figure, points, verdict = page.panels(count, 2, 3.2), history.evaluations, history.verdict
     assert verdict is not None
-    gains, signal = figure.axes
+    gains, signal = figure.axes[0], figure.axes[-1]
     plot_gains(gains, "Gain", {point.step: point.gain for point in points})
     mean, margin = verdict.gain.mean, verdict.gain.high - verdict.gain.mean
     gains.errorbar(verdict.step, mean, margin, fmt="D", color=page.ORANGE, label="the verdict")
     gains.legend(frameon=False)
+    if signal is gains:
+        return figure
     ratios = np.array([point.signal_to_noise for point in points], float)
     signal.plot([point.step for point in points], ratios, ".-", color=page.BLUE)
     signal.set_yscale("function", functions=(np.arcsinh, np.sinh))

@@ -22,6 +22,7 @@ from metaopt.outer_train.recipe import Horizons
 
 _NORM_DECAY = 0.95
 _CLIP = 3.0
+_BLOCKS = 32
 
 
 class Shared(NamedTuple):
@@ -97,19 +98,27 @@ def advance(
     problem: Problem, mesh: Mesh, family: int, shared: Shared, data: Tree, particles: Tree
 ) -> tuple[Tree, Sums]:
     """Moves one family's particles on by a window."""
-    pairs, estimator = problem.recipe.pairs, problem.parts[family].estimator
+    pairs, part = problem.recipe.pairs, problem.parts[family]
+    estimator = part.estimator
+    at_once = int(np.clip(part.runs_at_once // estimator.runs_per_particle, 1, pairs))
+    if estimator.whole_episodes and not problem.recipe.group_horizons:
+        at_once = 1
 
     def on_device(common: tuple[Shared, Tree], particles: Tree) -> tuple[Tree, Sums]:
         shared, data = common
         unroll = _unroll(problem, family, shared, data)
 
-        def one(particle: Tree, key: jax.Array) -> tuple[Tree, Estimate]:
-            moved, estimate = estimator.step(unroll, shared.outer.params, particle, key)
+        def one(particle: Tree, key: jax.Array, index: jax.Array) -> tuple[Tree, Estimate]:
+            own = unroll
+            if at_once > 1 and estimator.whole_episodes:
+                start = _start_of_like_length(problem, family, shared, index, at_once)
+                own = unroll._replace(init=lambda theta, _: unroll.init(theta, start))
+            moved, estimate = estimator.step(own, shared.outer.params, particle, key)
             return trees.cast_like(moved, particle), _flat_and_finite(estimate)
 
         indices = mesh.global_indices(mesh.padded(pairs) // mesh.size)
         keys = _keys(shared, family, shared.step + 1, indices)
-        particles, estimates = loops.map_instances(one, particles, keys)
+        particles, estimates = loops.map_instances(one, particles, keys, indices, at_once=at_once)
 
         def sum_of_real(rows: jax.Array) -> jax.Array:
             """The other rows only fill the last devices."""
@@ -120,6 +129,23 @@ def advance(
         return particles, Sums(total, noise.sketch(sum_of_real(weighted))[None])
 
     return mesh.per_device(on_device)((shared, data), particles)
+
+
+def _start_of_like_length(
+    problem: Problem, family: int, shared: Shared, index: jax.Array, group_size: int
+) -> jax.Array:
+    """Returns a key for `Episode.start`, which gives the particles of a group like horizons.
+
+    Runs under one `vmap` all wait for the longest. So a group draws many starts, sorts them by
+    horizon, and takes a random block of neighbours. No start is more likely than another.
+    """
+    group, place = jnp.divmod(index, group_size)
+    (key,) = _keys(shared, len(problem.parts) + family, shared.step + 1, group[None])
+    keys = jax.random.split(key, _BLOCKS * group_size + 1)
+    horizons = _horizons(problem, family, shared)
+    lengths = jax.vmap(lambda key: Episode.horizon(problem.families[family], horizons, key))
+    block = jax.random.randint(keys[-1], (), 0, _BLOCKS)
+    return keys[jnp.argsort(lengths(keys[:-1]))[block * group_size + place]]
 
 
 def _flat_and_finite(estimate: Estimate) -> Estimate:
@@ -204,12 +230,15 @@ def first_state(problem: Problem, mesh: Mesh, theta: Tree, seed: jax.Array) -> S
     return State(shared, [first_particles(family) for family in range(len(problem.families))])
 
 
+def _horizons(problem: Problem, family: int, shared: Shared) -> Horizons:
+    horizons = Horizons.of(problem.recipe, problem.families[family])
+    if steps := problem.recipe.horizon_growth_steps:
+        return horizons._replace(grown=jnp.minimum(shared.step / steps, 1.0))
+    return horizons
+
+
 def _unroll(problem: Problem, family: int, shared: Shared, data: Tree) -> Unroll:
-    recipe = problem.recipe
-    horizons, teacher = Horizons.of(recipe, problem.families[family]), None
-    if recipe.horizon_growth_steps:
-        grown = jnp.minimum(shared.step / recipe.horizon_growth_steps, 1.0)
-        horizons = horizons._replace(grown=grown)
+    recipe, teacher = problem.recipe, None
     if problem.teacher:
         faded = shared.step / recipe.teacher_steps if recipe.teacher_steps else 0.0
         teacher = Teacher(problem.teacher, jnp.maximum(jnp.float32(1 - faded), 0))
@@ -218,9 +247,9 @@ def _unroll(problem: Problem, family: int, shared: Shared, data: Tree) -> Unroll
         data,
         lambda trainable: problem.architecture.opt_fn(problem.join(trainable, shared.frozen)),
         problem.parts[family].objective,
-        horizons,
+        _horizons(problem, family, shared),
         teacher,
-    )
+    )._replace(runs_at_once=problem.parts[family].runs_at_once)
     # Beside a teacher, the state may be that of two learned optimizers.
     if teacher or not isinstance(problem.architecture, Architecture):
         return unroll

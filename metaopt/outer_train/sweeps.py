@@ -347,6 +347,7 @@ class _Runs:
                 description.show([f"\nRun {place} of {len(members)}: {member.name}"])
             problem, keys = self._problem(member), self._objects(member.values)
             keys |= {"seed": member.seed} | ({"outer_steps": step - member.born} if step else {})
+            keys |= {"method": problem.recipe.method or "gradient"}  # the same for every run
             if member.parent:
                 keys |= {"optimizer": problem.architecture, "init_from": self._start_of(member)}
             recipe, out = self.settings.recipe(member.values), self.folder / member.name

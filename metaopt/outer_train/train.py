@@ -17,13 +17,14 @@ from metaopt._util.progress import Report, track
 from metaopt._util.trees import Tree
 from metaopt.base import Optimizer
 from metaopt.benchmark.candidates import Candidate
+from metaopt.outer_train import budget, directions
 from metaopt.outer_train import folder as folders
 from metaopt.outer_train import problem as problems
 from metaopt.outer_train.evaluation import Evaluator
 from metaopt.outer_train.folder import Run, RunFolder
-from metaopt.outer_train.history import History, Verdict
+from metaopt.outer_train.history import Evaluation, History, Verdict
 from metaopt.outer_train.monitor import Monitor
-from metaopt.outer_train.program import Program
+from metaopt.outer_train.program import Program, compiling
 from metaopt.outer_train.recipe import Recipe, ResolvedRecipe
 from metaopt.outer_train.verdict import Selection, Weights
 from metaopt.tasks import description
@@ -72,7 +73,8 @@ def train(
 
     Each outer step advances inner training runs by a window, estimates the gradient of their
     loss with respect to theta, and moves theta. Now and then theta is compared with the start, and
-    the best is kept. The run ends with a verdict. SIGTERM and Ctrl-C save a checkpoint and return.
+    the best is kept. If the time buys too few runs for that, a search moves theta in only a few
+    directions. The run ends with a verdict. SIGTERM and Ctrl-C save a checkpoint and return.
 
     Args:
         recipe: A `Recipe`, or its TOML file. Default: the default recipe.
@@ -98,14 +100,23 @@ def train(
     problem = problems.build(folders.as_written(recipe), overrides, folders.stored_run(path))
     if problem.recipe.validate_every:
         families_of(problem.recipe.validate_tasks)  # a bad name fails now, and not hours later
-    program = Program(problem, Mesh(problem.recipe.devices))
+    program = Program(problem, mesh := Mesh(problem.recipe.devices))
     program.check_memory()
+    evaluator = Evaluator(problem, mesh, program.feeders)
+    if problem.recipe.method is None:
+        with processes.failing_together():
+            folders.check(path, problem.recipe)
+        with compiling(mesh, program.check_memory) as compiler:
+            evaluator.compile(compiler)
+        evaluator.problem = problem = budget.with_method(problem, evaluator)
+        program = Program(problem, mesh, program.feeders)
     with folders.claim(path, program) as folder:
         if progress:
             description.show([*folder.descriptions, _plan(problem)])
         run = folder.restore()
         if not run.is_concluded:
-            _outer_loop(run, program, folder, _Clock(run, began), progress)
+            loop = _search_loop if problem.recipe.method == "search" else _outer_loop
+            loop(run, program, evaluator, folder, _Clock(run, began, progress))
         kept = folder.publish(run)
     if progress and run.verdict:
         description.show([str(run.verdict)])
@@ -116,18 +127,18 @@ def train(
 
 
 def _outer_loop(
-    run: Run, program: Program, folder: RunFolder, clock: "_Clock", progress: bool
+    run: Run, program: Program, evaluator: Evaluator, folder: RunFolder, clock: "_Clock"
 ) -> None:
     """Takes outer steps until the run is finished or a signal stops it, and updates `run`."""
     recipe, stop = run.recipe, threading.Event()
-    evaluator = Evaluator(program.problem, program.mesh, program.feeders)
     with contextlib.ExitStack() as stack:
-        show = stack.enter_context(clock.progress(progress, stop))
+        show = stack.enter_context(clock.progress(stop))
         run.state = program.start(run.state, evaluator.compile if recipe.evaluate_every else None)
         if recipe.evaluate_every:
             theta = program.theta(run.state)
             run.selection = run.selection or Selection(theta, theta, History())
-        clock.start_training(reserved=run.selection.begin(evaluator) if run.selection else 0)
+            run.selection.begin(evaluator)
+        clock.start_training(evaluator, final_rounds=3)
         monitor = Monitor(program.problem, stack.enter_context(folder.log(run)), show, run)
         stack.enter_context(_on_signal(stop))
 
@@ -170,6 +181,37 @@ def _outer_loop(
             run.selection.conclude(run.compute)
 
 
+def _search_loop(
+    run: Run, program: Program, evaluator: Evaluator, folder: RunFolder, clock: "_Clock"
+) -> None:
+    """Does the same as `_outer_loop`, with the trials of a search for outer steps."""
+    stop, start = threading.Event(), program.problem.start()
+    selection = run.selection = run.selection or Selection(start, start, History())
+    with contextlib.ExitStack() as stack:
+        show = stack.enter_context(clock.progress(stop))
+        with compiling(program.mesh, program.check_memory) as compiler:
+            evaluator.compile(compiler)
+        selection.begin(evaluator, run.recipe.trial_seeds)
+        clock.start_training(evaluator, final_rounds=2)
+        monitor = Monitor(program.problem, stack.enter_context(folder.log(run)), show, run)
+        stack.enter_context(_on_signal(stop))
+
+        def after_round(trials: list[Evaluation]) -> bool:
+            is_late = clock.is_late(sum(trial.own_seconds for trial in trials))
+            run.minutes_used = clock.minutes if processes.on_any_process(is_late) else 0.0
+            for trial in trials:
+                monitor.log_gain(trial)
+            folder.save(run)
+            best = max(trial.gain.mean for trial in selection.history.evaluations)
+            show(run.latest.step, f"best gain {best:+.3f}")
+            return processes.on_any_process(stop.is_set()) or run.is_finished
+
+        if not run.is_finished:
+            directions.search(run, evaluator, after_round)
+        if run.is_finished:
+            selection.conclude(run.compute)
+
+
 def _next_pause(recipe: ResolvedRecipe, step: int) -> int:
     """Finds the next outer step after which something is due."""
     periods = recipe.checkpoint_every, recipe.evaluate_every, recipe.validate_every
@@ -197,24 +239,30 @@ def _validate(problem: problems.Problem, latest: Weights, folder: RunFolder) -> 
 
 def _plan(problem: problems.Problem) -> str:
     recipe = problem.recipe
+    aim = f"for the {recipe.objective} {recipe.split} {problem.metrics}"
+    if recipe.method == "search":
+        names = ", ".join(problem.architecture.directions(problem.theta_shapes))
+        return f"Specialising {recipe.init_from or recipe.optimizer} {aim}, by a search in {names}."
     limit = f", or {recipe.max_minutes:g} minutes" if recipe.max_minutes else ""
     return (
-        f"Meta-training {recipe.init_from or recipe.optimizer} for the {recipe.objective} "
-        f"{recipe.split} {problem.metrics} by {recipe.estimator}, with {recipe.pairs} pairs, sigma "
-        f"{recipe.sigma:g} and outer rate {recipe.outer_rate:g}, for {recipe.outer_steps:,} outer "
-        f"steps{limit}."
+        f"Meta-training {recipe.init_from or recipe.optimizer} {aim} by {recipe.estimator}, with "
+        f"{recipe.pairs} pairs, sigma {recipe.sigma:g} and outer rate {recipe.outer_rate:g}, for "
+        f"{recipe.outer_steps:,} outer steps{limit}."
     )
 
 
 class _Clock:
     """It keeps a run to its `max_minutes`, and shows how far the run has come."""
 
-    def __init__(self, run: Run, began: float) -> None:
-        self._run, self.minutes = run, run.recipe.max_minutes or math.inf
+    def __init__(self, run: Run, began: float, shows: bool) -> None:
+        self._run, self._shows, self.minutes = run, shows, run.recipe.max_minutes or math.inf
         self._deadline = began + 60 * self.minutes - run.compute.seconds
 
-    def start_training(self, reserved: float) -> None:
-        """Reserves seconds for the verdict. However long compiling took, half the time trains."""
+    def start_training(self, evaluator: Evaluator, final_rounds: int) -> None:
+        """Reserves time for the verdict. However long compiling took, half the time trains."""
+        if self._shows:
+            description.show(budget.describe(evaluator.problem, evaluator))
+        reserved = final_rounds * self._run.recipe.evaluate_seeds * evaluator.seconds_an_episode
         half = 60 * self.minutes / 2 - self._run.compute.seconds
         self._deadline = max(self._deadline - reserved, time.monotonic() + half)
 
@@ -222,9 +270,9 @@ class _Clock:
         return time.monotonic() + seconds_ahead > self._deadline
 
     @contextlib.contextmanager
-    def progress(self, show: bool, stop: threading.Event) -> Iterator[Report]:
+    def progress(self, stop: threading.Event) -> Iterator[Report]:
         """Shows progress in outer steps or, where time may run out first, in percent."""
-        run, steps = self._run, self._run.recipe.outer_steps
+        run, steps, show = self._run, self._run.recipe.outer_steps, self._shows
         if not run.recipe.max_minutes:
             with track("Meta-training", steps, run.latest.step, show, stop.set) as in_steps:
                 yield in_steps

@@ -53,27 +53,41 @@ class Selection:
     """
 
     def __init__(self, start: Tree, best: Tree, history: History) -> None:
-        self._start, self._best, self.history = start, best, history
+        self.start, self._best, self.history = start, best, history
 
     def stored_weights(self) -> dict[str, np.ndarray]:
         """Returns the start and the best, by path, for a checkpoint."""
-        thetas = trees.by_path({"start": self._start, "best": self._best})
+        thetas = trees.by_path({"start": self.start, "best": self._best})
         return {path: np.array(leaf, order="C") for path, leaf in thetas.items()}
 
-    def begin(self, evaluator: Evaluator) -> float:
-        """Scores the start, before any evaluation. Returns the least seconds that the end takes."""
-        began, self._evaluator = time.monotonic(), evaluator
-        self._start_scores = evaluator(self._start, CURVE_ROUNDS)
-        return 3 * (time.monotonic() - began)
+    def begin(self, evaluator: Evaluator, seeds: int | None = None) -> None:
+        """Scores the start, on the episodes of an evaluation or on the first `seeds` of them."""
+        self._evaluator = evaluator
+        if seeds is None:
+            self._start_scores = evaluator(self.start, CURVE_ROUNDS)
+        else:
+            runs = [(self.start, CURVE_ROUNDS[0], seed) for seed in range(seeds)]
+            self._start_scores = evaluator.run(runs)
 
     def evaluate(self, latest: Weights, compute: Compute, snr: float | None) -> Evaluation:
-        """Adds a point to the curve."""
+        """Runs an evaluation's episodes, and adds their point to the curve."""
         began = time.monotonic()
         scores = self._evaluator(latest.theta, CURVE_ROUNDS)
+        return self.add(latest, scores, compute, time.monotonic() - began, snr)
+
+    def add(
+        self,
+        latest: Weights,
+        scores: Scores,
+        compute: Compute,
+        seconds: float,
+        snr: float | None = None,
+    ) -> Evaluation:
+        """Adds a point to the curve, from the episodes on which `begin` scored the start."""
         point = Evaluation(
             step=latest.step,
             seconds=compute.seconds,
-            own_seconds=time.monotonic() - began,
+            own_seconds=seconds,
             gain=gain(self._start_scores, scores),
             tasks=_by_task(self._evaluator.problem, self._start_scores, scores),
             signal_to_noise=snr,
@@ -90,11 +104,12 @@ class Selection:
             self.history.evaluations,
             self._best_point(),
         )
-        affordable = _VERDICT_SHARE * compute.inner_steps / (2 * self._start_scores.steps.sum())
+        a_round = problem.recipe.evaluate_seeds * self._start_scores.steps.mean(1).sum()
+        affordable = _VERDICT_SHARE * compute.inner_steps / (2 * a_round)
         rounds = VERDICT_ROUNDS[: max(int(affordable), 1)]
         start, trained = (
             self._evaluator(theta, rounds, on_verdict_rows=True)
-            for theta in (self._start, self._best)
+            for theta in (self.start, self._best)
         )
         found, least = gain(start, trained), float(_least_gains(start).mean())
         rows = sorted({part.verdict_rows for part in problem.parts})
@@ -129,7 +144,7 @@ class Selection:
             step = self._best_point().step
         else:
             step = 0
-        return latest if step == latest.step else Weights(step, self._best if step else self._start)
+        return latest if step == latest.step else Weights(step, self._best if step else self.start)
 
     def _best_point(self) -> Evaluation:
         return max(self.history.evaluations, key=lambda point: point.gain.mean)
@@ -148,6 +163,8 @@ def gain(start: Scores, trained: Scores) -> Gain:
     resampled = np.zeros_like(start.resampled)
     np.subtract(start.resampled, trained.resampled, out=resampled, where=both[..., None])
     by_seed, by_sample = gains.mean(0), np.nan_to_num(resampled, posinf=0, neginf=0).mean((0, 1))
+    if len(by_seed) == 1:  # a trial of a search, which only ranks
+        return Gain(mean=by_seed[0], low=by_seed[0], high=by_seed[0])
     variances = np.array([by_seed.var(ddof=1) / len(by_seed), by_sample.var(ddof=1)])
     margin = 0.0
     if total := variances.sum():
@@ -194,12 +211,20 @@ def _advise(problem: Problem, verdict: Verdict, points: list[Evaluation], least:
     best = max(points, key=lambda point: point.gain.mean).gain
     halfway = [point.gain.high for point in points if point.step <= last.step / 2]
     is_judged_elsewhere = set(verdict.rows) & UNSEEN_ROWS
-    if any(task.trained is None for task in last.tasks.values()):
+    is_search = recipe.method == "search"
+    if any(task.trained is None for task in last.tasks.values()) and not is_search:
         return f"its episodes diverge, so try {slower} and --sigma {recipe.sigma / 3:.2g}."
     if _is_flattered(problem):
         return (
             "give each task separate valid and test data, since rows that were fitted prove no "
             "gain. If the training loss is what you care about, use --split train."
+        )
+    if is_search:
+        return (
+            "compare with tuned baselines in `metaopt benchmark`. To move all of theta, start "
+            "another run from this one with --method gradient and a longer --max-minutes."
+            if outcome == "better"
+            else f"the search found no sure gain in {last.step} trials, so {longer}."
         )
     if outcome == "better" and best.mean > max(halfway, default=0) + least:
         return f"the gain is still rising, so {longer}."

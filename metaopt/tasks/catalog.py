@@ -140,6 +140,7 @@ TASKS: _Table = {
     **_META_TRAIN,
     **sampled.FAMILIES,
     **sampled.MORE_SCARCE,
+    **sampled.EVERY_KIND,
     **_META_VALID,
     **_HELD_OUT,
     **real.TASKS,
@@ -157,12 +158,14 @@ SUITES = {
 }
 VERSIONS = {f"{name}@1": members for name, members in SUITES.items()}
 """A suite's tasks never change, so a name without a version stays version 1."""
-VERSIONS |= {"meta_train@2": tuple(sampled.FAMILIES), **real.SUITES}
+VERSIONS |= {"meta_train@2": tuple(sampled.FAMILIES), "meta_train@3": tuple(sampled.EVERY_KIND)}
+VERSIONS |= real.SUITES
 
 PURPOSES = {
     "quick@1": "For trying things",
     "meta_train@1": "For meta-training",
     "meta_train@2": "For meta-training by validation loss, in three regimes",
+    "meta_train@3": "For meta-training on every kind of training",
     "meta_valid@1": "For choosing designs and checkpoints",
     "held_out@1": "For final figures only",
     "large@1": "Published data sets, for accelerators",
@@ -188,6 +191,13 @@ PARAMETERS = {
     "tuned_task_lora": 1_792, "tuned_domain_lora": 1_792, "tuned_images": 6_218,
     "long_table": 866, "long_classes": 1_208, "scarce_digits": 8_970, "noisy_table": 3_985,
     "noisy_ratings": 12_288,
+    "any_characters": 15_264, "any_words": 17_584, "any_gru": 3_256, "any_images": 6_218,
+    "any_table": 3_044, "any_low_rank": 336, "any_deep": 13_748, "any_scarce_images": 6_218,
+    "any_scarce_digits": 4_810, "any_scarce_table": 3_985, "any_scarce_ratings": 12_288,
+    "any_tuned_task": 15_264, "any_tuned_domain": 15_264, "any_tuned_images": 6_218,
+    "any_tuned_lora": 1_792, "any_augmented": 3_466, "any_flow": 6_523, "any_contrastive": 3_793,
+    "any_physics": 609, "any_exact_table": 1_282, "any_pendulum": 739, "any_long_classes": 1_208,
+    "any_long_characters": 5_632, "any_large_batch": 5_632,
     "spirals_mlp": 5_044, "digits_autoencoder": 13_064, "mixture_residual": 9_512,
     "teacher_wide_mlp": 14_792, "markov_transformer": 18_384, "manual_gru": 17_520,
     "friedman_mlp": 4_929, "shapes_mlp": 31_530, "shapes_convnet": 9_802,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from metaopt._util.errors import MetaoptError
 from metaopt.torch import _tensors
 from metaopt.torch._modules import Params
+from metaopt.torch._rule import ever_averages
 from metaopt.torch._run import TRAINED, Run
 
 PROGRESS = {
@@ -81,7 +82,7 @@ def read(
             new_run({path: params[path] for path in saved}, group["reads_through_wrappers"])
         )
         runs[-1].load(number, saved)
-        if group["mode"] != "train" and runs[-1].opt.averages_params:
+        if group["mode"] != "train" and ever_averages(runs[-1].opt):
             runs[-1].load_trained(saved)
     return group | ({"mode": "reloaded"} if group["mode"] == "averaged" else {}), runs
 

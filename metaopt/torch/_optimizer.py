@@ -18,7 +18,7 @@ from metaopt.baselines.wrappers import Wrapper
 from metaopt.layout import Layout
 from metaopt.torch import _checkpoints, _modules, _tensors, _trainers
 from metaopt.torch._modules import Params
-from metaopt.torch._rule import OPEN_ENDED, beneath_averages
+from metaopt.torch._rule import OPEN_ENDED, beneath_averages, ever_averages
 from metaopt.torch._run import Run
 
 Loss = Tensor | float
@@ -41,8 +41,8 @@ class Optimizer(torch.optim.Optimizer):
         model: Its parameters that require a gradient are trained, and its modules give the layout.
             Pass a `DistributedDataParallel` itself, and its processes share the matrix products.
         opt: A hand-designed or learned optimizer.
-        num_steps: How often `step` will be called, if `opt` needs to know. With `math.inf`, `opt`
-            is told 1,000 steps at first, and later twice the steps so far.
+        num_steps: How often `step` will be called, if you know. With `math.inf`, an `opt` that must
+            know is told 1,000 steps at first, and later twice the steps so far.
         layout: What the modules cannot tell, such as the head or a tensor of stacked experts.
 
     Examples:
@@ -149,8 +149,8 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def eval(self) -> None:
-        """Puts the weights to evaluate in the model: schedule-free's or EMA's average, if any."""
-        if self._opt.averages_params and self.param_groups[0]["mode"] != "averaged":
+        """Puts the weights to evaluate in the model: the optimizer's average, if it has one."""
+        if self._has_average and self.param_groups[0]["mode"] != "averaged":
             self._set_mode("eval")
 
     def train(self) -> None:
@@ -217,6 +217,15 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     @property
+    def _has_average(self) -> bool:
+        """An average that starts past the end knows nothing of steps that a scheduler scaled."""
+        return self._opt.averages_params or (
+            self._opt.averages_past_the_end
+            and bool(self.param_groups[0]["lr"] == self._rate)
+            and any(run.is_past_the_end for run in self._runs)
+        )
+
+    @property
     def _takes_schedules(self) -> bool:
         """Whether `opt` has a constant rate, which it expects a scheduler to lower."""
         inner = _innermost(self._opt)
@@ -246,13 +255,13 @@ class Optimizer(torch.optim.Optimizer):
         ]
 
     def _averaging_runs(self) -> list[Run]:
-        return self._runs if self._opt.averages_params else []
+        return self._runs if ever_averages(self._opt) else []
 
     @torch.no_grad()
     def _set_mode(self, mode: str) -> None:
         """Puts the weights of a mode in the model. `_checkpoints.PROGRESS` explains the modes."""
         group = self.param_groups[0]
-        if group["mode"] != mode and self._opt.averages_params:
+        if group["mode"] != mode and ever_averages(self._opt):
             self._follow_model()
             for run in self._runs:
                 if group["mode"] != "train" and (mode == "train" or group["mode"] == "reloaded"):
@@ -260,7 +269,9 @@ class Optimizer(torch.optim.Optimizer):
                         run.use_trained()
                     run.forget_trained()
                 if mode != "train" and group["mode"] in ("train", "reloaded"):
-                    run.use_average()
+                    run.keep_trained()
+                    if self._has_average:
+                        run.use_average()
         group["mode"] = mode
 
     def _new_run(self, params: Params, through_wrappers: bool | None = None) -> Run:
@@ -297,7 +308,7 @@ class Optimizer(torch.optim.Optimizer):
                 continue
             self._runs[number], has_changed = self._new_run(now), True
             self._runs[number].load(number, run.state)
-            if self._opt.averages_params and self.param_groups[0]["mode"] != "train":
+            if ever_averages(self._opt) and self.param_groups[0]["mode"] != "train":
                 self._runs[number].load_trained(run.state)
         if has_changed:
             self._publish()

@@ -162,6 +162,10 @@ def beneath_averages(opt: Optimizer) -> Optimizer:
     return beneath_averages(opt.optimizer) if isinstance(opt, EMA) else opt
 
 
+def ever_averages(opt: Optimizer) -> bool:
+    return opt.averages_params or opt.averages_past_the_end
+
+
 def _windows(state: optax.OptState) -> list[optax.MultiStepsState]:
     nodes = jax.tree.leaves(state, lambda node: isinstance(node, optax.MultiStepsState))
     found = [node for node in nodes if isinstance(node, optax.MultiStepsState)]

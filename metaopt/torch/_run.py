@@ -16,7 +16,7 @@ from metaopt.base import Optimizer
 from metaopt.layout import Layout, read
 from metaopt.torch import _modules, _tensors
 from metaopt.torch._modules import Params
-from metaopt.torch._rule import MASTER, OPEN_ENDED, Inputs, Leaf, Rule
+from metaopt.torch._rule import MASTER, OPEN_ENDED, Inputs, Leaf, Rule, ever_averages
 from metaopt.torch._translation import kernels
 from metaopt.torch._translation.program import Argument, translate
 
@@ -72,7 +72,7 @@ class Run:
         for leaf, (path, name) in zip(self.rule.leaves, self._slots, strict=True):
             dtype = getattr(torch, leaf.like.dtype.name)
             self.state[path][name] = zeros(leaf.owner, leaf.like.shape, dtype)
-        if self.opt.averages_params:
+        if ever_averages(self.opt):
             self.forget_trained()
 
     def start(self, number: int, num_steps: int, facts: Facts | None) -> None:
@@ -89,6 +89,10 @@ class Run:
     def steps(self) -> int:
         """The number of steps so far. Reading it waits for the device."""
         return int(self.state[self.first]["step"])
+
+    @property
+    def is_past_the_end(self) -> bool:
+        return self.steps > self.num_steps
 
     def load(self, number: int, saved: Mapping[str, Mapping[str, Any]]) -> None:
         """Copies a saved state, into this run's dtypes and onto its devices."""
@@ -121,9 +125,11 @@ class Run:
             self.state[path][TRAINED] = torch.empty_like(param.detach())
             _tensors.fill(self.state[path][TRAINED], saved[path][TRAINED])
 
-    def use_average(self) -> None:
+    def keep_trained(self) -> None:
         for path, param in self.params.items():
             self.state[path][TRAINED] = param.detach().clone()
+
+    def use_average(self) -> None:
         if "average" not in self._programs:
             self._programs["average"] = self._translate(self.rule.average, self._arguments())
         self._programs["average"](self._flat(self._inputs()))

@@ -202,7 +202,7 @@ class _Lightning(_Callback):
         training = [
             optimizer
             for optimizer in _ours(trainer.optimizers)
-            if optimizer._opt.averages_params and optimizer.param_groups[0]["mode"] == "train"
+            if optimizer._has_average and optimizer.param_groups[0]["mode"] == "train"
         ]
         if training:
             self._evaluate(trainer, module)

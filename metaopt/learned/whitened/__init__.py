@@ -1,6 +1,7 @@
-"""The architecture `whitened`, which is that of the shipped optimizer.
+"""The architectures `whitened` and `closed_loop`, of versions 2 and 3 of the shipped optimizer.
 
-Read `rule` first, with `whitening`: they state one tensor's update. `signals` measures the run, and
-`controller` turns the signals into the rule's hyperparameters. `architecture` joins these parts,
-and holds all that is there for speed or memory.
+Read `rule` first, with `whitening`: they state one tensor's update, which both share. `signals`
+measures the run. A `controller` turns the signals into the rule's hyperparameters: `by_feedback`
+for `closed_loop`, and `by_regime` for `whitened`. `architecture` joins these parts, and holds all
+that is there for speed or memory.
 """

@@ -17,7 +17,9 @@ from metaopt._util.trees import Tree
 from metaopt.layout import Layout, View, read
 from metaopt.learned.architecture import Architecture, Depth, Inputs, Width
 from metaopt.learned.overflow import without_overflow
-from metaopt.learned.whitened import controller, rule
+from metaopt.learned.whitened import by_regime, controller, rule
+from metaopt.learned.whitened.by_feedback import ByFeedback, Loops
+from metaopt.learned.whitened.controller import Controller
 from metaopt.learned.whitened.rule import Hyperparameters, Statistics
 from metaopt.learned.whitened.signals import TINY, Feedback, Memory, Sums, Tensors, Time
 
@@ -75,45 +77,48 @@ class Whitened(Architecture):
     def theta_mask(self) -> Callable[[Tree, WhitenedState], Tree] | None:
         if not self.network:
             return None
-        return lambda theta, state: controller.theta_mask(theta, state.memory.regimes)
+        return lambda theta, state: by_regime.theta_mask(theta, state.memory.regimes)
 
     def _leaves(self, layout: Layout | None, params: Tree) -> list[Leaf]:
         return [Leaf(view, True, self.kind(view)) for view in read(layout, params)]
 
+    @property
+    def _controller(self) -> Controller:
+        return by_regime.ByRegime(self.hidden_size, self.network)
+
     def init(self, key: jax.Array) -> Tree:
-        return controller.first_theta(key, self.hidden_size, self.network)
+        return self._controller.first_theta(key)
+
+    def directions(self, theta: Tree) -> dict[str, Tree]:
+        return controller.directions(theta) if self.network else {}
 
     def start(
         self, theta: Tree, buckets: Buckets, params: Bucketed, facts: Facts = _UNSTATED
     ) -> WhitenedState:
         statistics, power_sums = buckets.map(_start_tensor, params, by_kind=True)
+        facts = self._from_the_task(facts)
         facts = Facts(
             facts.epochs if self.epochs is None else self.epochs,
             facts.fine_tuning if self.fine_tuning is None else self.fine_tuning,
         )
-        memory = Memory.start(Tensors.of(buckets), buckets.join_rows(power_sums).T, facts)
-        return WhitenedState(statistics, memory)
+        tensors = Tensors.of(buckets)
+        moments = jnp.float32(buckets.join_rows(power_sums).T) / tensors.entries[None]
+        return WhitenedState(statistics, self._controller.start(tensors, moments, facts))
 
     def step(
         self, theta: Tree, state: WhitenedState, inputs: Inputs
     ) -> tuple[Bucketed, WhitenedState]:
-        if not isinstance(state, WhitenedState):
-            raise MetaoptError(
-                "This state is another optimizer's. To go on from one that version 1 of pretrained "
-                "saved, use pretrained(version=1)."
-            )
-        buckets, tensors = inputs.buckets, Tensors.of(inputs.buckets)
-        time = Time.of(inputs.iteration, inputs.num_steps)
+        self._check(state)
+        buckets, time = inputs.buckets, Time.of(inputs.iteration, inputs.num_steps)
+        tensors = self._controller.scaled(Tensors.of(buckets), state.memory)
 
         # The first pass over the tensors measures them.
         sums_by_bucket = buckets.map(_sums, inputs.params, inputs.grads, state.statistics)
         sums = Sums(*jnp.float32(buckets.join_rows(sums_by_bucket)).T)
         memory = state.memory.before_step(tensors, sums)
 
-        outputs = controller.outputs(theta, tensors, memory, time)
-        h = controller.hyperparameters(
-            outputs, tensors, memory, time, self.step_size, self.weight_decay
-        )
+        plan, memory = self._controller.plan(theta, tensors, memory, sums, time)
+        h = controller.hyperparameters(plan, tensors, memory, self.step_size, self.weight_decay)
         h = controller.at_rest(h, where=sums.gradient_squared == 0)
 
         # The second pass updates them. Each step takes its gradient's place in memory.
@@ -126,8 +131,21 @@ class Whitened(Architecture):
 
         feedback = Feedback(*jnp.float32(buckets.join_rows(feedback_by_bucket)).T)
         memory = memory.after_step(feedback, h.momentum_alpha, h.lag_alpha)
-        memory = memory._replace(log_gain=controller.next_log_gain(outputs, memory, time))
-        return steps, WhitenedState(statistics, memory)
+        memory = memory._replace(log_gain=controller.next_log_gain(plan, memory))
+        return steps, WhitenedState(statistics, self._controller.after_step(memory, feedback))
+
+    def _from_the_task(self, facts: Facts) -> Facts:
+        return facts
+
+    def _check(self, state: Tree) -> None:
+        version = 1
+        if isinstance(state, WhitenedState):
+            version = 3 if isinstance(state.memory.regimes, Loops) else 2
+        if version != (3 if isinstance(self, ClosedLoop) else 2):
+            raise MetaoptError(
+                f"This state is another optimizer's. To go on from one that version {version} of "
+                f"pretrained saved, use pretrained(version={version})."
+            )
 
     def _step_tensor(
         self,
@@ -146,6 +164,46 @@ class Whitened(Architecture):
         step = loops.stored(rule.step(w, grad, scale * d, old.lag, h))
         feedback = Feedback(momentum_share=mm / (aa + TINY), predicted_decrease=scale * gd)
         return rule.finish(w, step, new, h), jnp.stack(feedback)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClosedLoop(Whitened):
+    """The rule of `whitened`, under a controller that finds the step size from what the steps do.
+
+    It needs no `num_steps`, and guesses nothing from the weights.
+
+    Args:
+        hidden_size: The width of the network's hidden layer.
+        network: Whether there is a network. Without it, theta is a constant for each
+            hyperparameter and role.
+        ns_steps: The number of Newton-Schulz steps.
+        epochs: A hint of the passes over the training data. By default the task gives it.
+        fine_tuning: A hint of whether the weights are trained. By default the task gives it.
+        step_size: A factor on the steps.
+        weight_decay: A decay on top of its own. At 1, a matrix shrinks by a factor of e in the run.
+        hints: Whether to take the hints that a task or a trainer gives. Without them, a benchmark
+            shows how it does when nothing is stated.
+    """
+
+    hints: Flag = True
+
+    needs_num_steps: ClassVar[bool] = False
+    averages_past_the_end: ClassVar[bool] = True
+
+    @property
+    def theta_mask(self) -> None:
+        return None
+
+    @property
+    def _controller(self) -> Controller:
+        return ByFeedback(self.hidden_size, self.network)
+
+    def _from_the_task(self, facts: Facts) -> Facts:
+        return facts if self.hints else _UNSTATED
+
+    def eval_offsets(self, state: WhitenedState) -> Bucketed:
+        self._check(state)
+        return [state.memory.regimes.averaged * own.lag for own in state.statistics]
 
 
 def _start_tensor(is_embedding: bool, w: jax.Array) -> tuple[Statistics, jax.Array]:

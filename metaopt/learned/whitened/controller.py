@@ -1,25 +1,33 @@
-"""The learned part of `whitened`: from each tensor's `Signals` to its `Hyperparameters`.
+"""What the two controllers share: the way from a network's `Outputs` to `Hyperparameters`.
 
 Every array has an entry for each tensor.
 """
 
-import functools
+import abc
+import dataclasses
+import itertools
 from typing import NamedTuple
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metaopt._rules.facts import Facts
 from metaopt._util.trees import Tree
-from metaopt.learned.whitened import signals
 from metaopt.learned.whitened.rule import Hyperparameters
-from metaopt.learned.whitened.signals import TINY, Memory, Regimes, Signals, Tensors, Time
+from metaopt.learned.whitened.signals import (
+    CONSTANT,
+    TINY,
+    Feedback,
+    Memory,
+    Signals,
+    Sums,
+    Tensors,
+    Time,
+)
 
-_NETWORK_SCALE = 0.5  # so that a perturbation of theta moves each output by about twice its size
-_FINE_TUNING_LOG_RATE = -3.0
+NETWORK_SCALE = 0.5  # so that a perturbation of theta moves each output by about twice its size
 _MOST_DECAY = 0.5  # as a share of the rate
-_MOST_AFTER_THE_END = 0.01  # as a share of the peak rate
 
 
 class Outputs(NamedTuple):
@@ -57,78 +65,111 @@ class Outputs(NamedTuple):
 
 # The loss depends little on most outputs. Larger units let ES see them beside the rate.
 _SMALL_UNITS = {"log_rate": 1, "log_gain": 1, "averaging": 0.7, "decay": 1.5, "momentum_alpha": 1.5}
-_UNITS = np.array([[_SMALL_UNITS.get(name, 2) for name in Outputs._fields]], np.float32)
+UNITS = np.array([[_SMALL_UNITS.get(name, 2) for name in Outputs._fields]], np.float32)
+
+_DIRECTIONS: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
+    "step_size": (("constant",), {"log_rate": 0.7}),
+    "decay": (("constant",), {"decay": 1.0}),
+    "momentum": (("constant",), {"momentum_alpha": -1.0}),
+    "outer_step_size": (("is_vector", "is_embedding", "is_head"), {"log_rate": 1.0}),
+    "whitening": (("constant",), {"damping": -1.0, "post_whitening": 1.0}),
+}
+"""For each direction that a search moves: the tensors that it acts on, and the outputs' change."""
 
 
-def _network(x: jax.Array, regimes: Regimes, hidden_size: int) -> jax.Array:
-    """Mixes a linear readout for each regime, which reads the signals and one hidden layer."""
-    hidden = jnp.tanh(hk.Linear(hidden_size, name="hidden")(x))
-    features = jnp.concatenate([x, hidden], -1)
-    readout = functools.partial(hk.Linear, len(Outputs._fields), with_bias=False, w_init=jnp.zeros)
-    by_regime = jnp.stack([readout(name=regime)(features) for regime in Regimes._fields], 1)
-    return _NETWORK_SCALE * jnp.stack(regimes) @ by_regime
+class Plan(NamedTuple):
+    """What a controller has decided for one step."""
+
+    outputs: Outputs
+    """The network's outputs."""
+    time: Time
+    """The place of the step in the run."""
+    rate: jax.Array
+    """The step's RMS over that of the weights, before the outputs act on it."""
+    decay_factor: jax.Array
+    """The schedule's factor, from 0 to 1, which the user's weight decay follows."""
+    lag_alpha: jax.Array
+    """The alpha of the weights' moving average, before the outputs act on it."""
 
 
-def first_theta(key: jax.Array, hidden_size: int, has_network: bool) -> Tree:
-    """Returns a theta whose outputs are all 0."""
-    if not has_network:
-        return {"constants": jnp.zeros((len(signals.ROLES), len(Outputs._fields)), jnp.float32)}
-    x = jnp.zeros((1, len(Signals._fields)), jnp.float32)
-    regimes = Regimes(*jnp.zeros(len(Regimes._fields), jnp.float32))
-    return hk.transform(_network).init(key, x, regimes, hidden_size)
+@dataclasses.dataclass(frozen=True)
+class Controller(abc.ABC):
+    """It reads the run, and plans each step of the rule."""
+
+    hidden_size: int
+    """The width of the network's hidden layer."""
+    has_network: bool
+    """Without a network, each role has constant outputs."""
+
+    @abc.abstractmethod
+    def first_theta(self, key: jax.Array) -> Tree:
+        """Returns a theta whose outputs are all 0."""
+
+    @abc.abstractmethod
+    def start(self, tensors: Tensors, moments: jax.Array, facts: Facts) -> Memory:
+        """Returns the first memory, from the means of the weights' powers 1, 2 and 4."""
+
+    @abc.abstractmethod
+    def plan(
+        self, theta: Tree, tensors: Tensors, memory: Memory, sums: Sums, time: Time
+    ) -> tuple[Plan, Memory]:
+        """Decides on a step. The memory has taken in the step's `sums` already."""
+
+    def scaled(self, tensors: Tensors, memory: Memory) -> Tensors:
+        """Returns the tensors with the unit in which this model stores its weights."""
+        return tensors
+
+    def after_step(self, memory: Memory, feedback: Feedback) -> Memory:
+        """Takes in what the step showed, beyond what every `Memory` does."""
+        return memory
 
 
-def theta_mask(theta: Tree, regimes: Regimes) -> Tree:
-    """Marks all of theta but the readouts of the regimes that the run is not in."""
-    mask = jax.tree.map(lambda x: jnp.ones(x.shape, bool), theta)
-    for regime, share in regimes._asdict().items():
-        mask[regime]["w"] &= share > 0
-    return mask
+def directions(theta: Tree) -> dict[str, Tree]:
+    """Returns each of `_DIRECTIONS` as a change in the weights of every readout."""
+
+    def direction(signals: tuple[str, ...], changes: dict[str, float]) -> Tree:
+        moved = jax.tree.map(lambda x: np.zeros(x.shape, np.float32), theta)
+        for module, signal, output in itertools.product(
+            moved.keys() - {"hidden"}, signals, changes
+        ):
+            row, column = Signals._fields.index(signal), Outputs._fields.index(output)
+            value = CONSTANT if signal == "constant" else 1
+            moved[module]["w"][row, column] = changes[output] / (
+                NETWORK_SCALE * UNITS[0, column] * value
+            )
+        return moved
+
+    return {name: direction(*what) for name, what in _DIRECTIONS.items()}
 
 
-def outputs(theta: Tree, tensors: Tensors, memory: Memory, time: Time) -> Outputs:
-    """Applies the network to the signals. Without a network, each role has constant outputs."""
-    if "constants" in theta:
-        values = tensors.roles.T @ theta["constants"]
-    else:
-        x = jnp.stack(jnp.broadcast_arrays(*signals.measure(tensors, memory, time)), 1)
-        hidden_size = len(theta["hidden"]["b"])
-        values = hk.transform(_network).apply(theta, None, x, memory.regimes, hidden_size)
-    return Outputs(*(values * _UNITS).T)
-
-
-def next_log_gain(o: Outputs, memory: Memory, time: Time) -> jax.Array:
+def next_log_gain(plan: Plan, memory: Memory) -> jax.Array:
     """Moves the gain over a tenth of the run, so that feedback on the rate does not oscillate."""
-    return memory.log_gain + (2 * o.log_gain - memory.log_gain) / (10 + time.horizon / 10)
+    change = 2 * plan.outputs.log_gain - memory.log_gain
+    return memory.log_gain + change / (10 + plan.time.horizon / 10)
 
 
 def hyperparameters(
-    o: Outputs, tensors: Tensors, memory: Memory, time: Time, step_size: float, weight_decay: float
+    plan: Plan, tensors: Tensors, memory: Memory, step_size: float, weight_decay: float
 ) -> Hyperparameters:
-    """Maps the outputs to the rule's hyperparameters, and applies the schedule."""
-    is_matrix, is_over = 1 - tensors.is_vector, time.step > time.horizon
-    remaining = jnp.minimum(1 - time.progress, jnp.where(is_over, _MOST_AFTER_THE_END, 1))
-    warm_up = -jnp.expm1(-time.step / (3 + time.horizon / 100))
-    schedule = warm_up * remaining * jax.lax.rsqrt(time.horizon)
+    """Maps a plan to the rule's hyperparameters."""
+    o, time, is_matrix = plan.outputs, plan.time, 1 - tensors.is_vector
 
     # Where the gradient falls, little is left to do, and the step may follow it down.
     fall = 2 * jax.nn.sigmoid(o.fall_exponent - 2) * jax.nn.relu(memory.gradient_fall(tensors))
     log_rate = o.log_rate + memory.log_gain - fall
-    log_rate += _FINE_TUNING_LOG_RATE * memory.regimes.tuned
-    # The rate is the step's RMS over that of the weights.
-    rate = step_size * schedule * jnp.exp(jnp.minimum(log_rate, 3))
+    rate = step_size * plan.rate * jnp.exp(jnp.minimum(log_rate, 3))
     rate *= 1 - 0.5 * tensors.is_vector
     size, first_size = memory.size + tensors.floor, memory.first_size + tensors.floor
 
     # Random steps grow the weights by rate^2, so this decay keeps pace with any rate. Without the
     # bound it can outweigh the step, and then the weights fall to zero whatever the gradient.
     decay = rate * jnp.minimum(3 * rate * jnp.exp(o.decay), _MOST_DECAY)
-    lag_alpha = jnp.minimum(20 / time.horizon * jnp.exp(o.lag_alpha), 0.5)
+    lag_alpha = jnp.minimum(plan.lag_alpha * jnp.exp(o.lag_alpha), 0.5)
     return Hyperparameters(
         gradient_factor=jax.lax.rsqrt(memory.power + TINY),
         length=rate * jnp.sqrt(tensors.entries * size**0.8 * first_size**0.2),
         decay=is_matrix * jnp.minimum(decay, 0.5),
-        weight_decay=is_matrix * -jnp.expm1(-weight_decay * 2 * remaining / time.horizon),
+        weight_decay=is_matrix * -jnp.expm1(-weight_decay * 2 * plan.decay_factor / time.horizon),
         momentum_alpha=jax.nn.sigmoid(o.momentum_alpha - 1),
         nesterov=0.15 * (1 + o.nesterov),
         averaging=lag_alpha * jnp.clip(o.averaging, -0.5, 2),

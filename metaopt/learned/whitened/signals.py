@@ -14,16 +14,16 @@ from jax.typing import ArrayLike
 
 from metaopt._rules.buckets import Buckets
 from metaopt._rules.facts import Facts
+from metaopt._util.trees import Tree
 
 TINY = 1e-18  # its inverse square fits a float32, so meta-gradients stay finite
+CONSTANT = 2
 ROLES = "matrix", "vector", "embedding", "head"
 
 _POWER_ALPHA, _SLOPE_ALPHA = 0.2, 0.1
 _VECTOR_FLOOR = 0.3
 _TYPICAL_HORIZON, _LONGEST_HORIZON = 250, 10_000
-_TYPICAL_EPOCHS, _SCARCE_EPOCHS, _MOST_EPOCHS = 3, 4, 100
-_LEAST_ZERO_SHARE = 0.4  # Half of LoRA's matrices start at zero.
-_UNIFORM_KURTOSIS = 2.1  # A uniform distribution has 1.8, and a normal one has 3.
+_TYPICAL_EPOCHS, _MOST_EPOCHS = 3, 100
 
 
 class Tensors(NamedTuple):
@@ -35,6 +35,8 @@ class Tensors(NamedTuple):
     """The fan-out, or a vector's length."""
     roles: np.ndarray
     """The role, one-hot, with a row for each of `ROLES`. A convolution counts as a matrix."""
+    unit: jax.Array | None = None
+    """A factor on `floor`, for a model that stores its weights at an unusual scale."""
 
     @staticmethod
     def of(buckets: Buckets) -> "Tensors":
@@ -51,10 +53,11 @@ class Tensors(NamedTuple):
         return self.roles[ROLES.index("vector")]
 
     @property
-    def floor(self) -> np.ndarray:
+    def floor(self) -> np.ndarray | jax.Array:
         """A usual size for such a tensor. It is added to the true one, so that zeros can move."""
         matrix_floor = 1 / np.maximum(self.inputs, self.outputs)
-        return np.where(self.is_vector, np.float32(_VECTOR_FLOOR**2), matrix_floor)
+        usual = np.where(self.is_vector, np.float32(_VECTOR_FLOOR**2), matrix_floor)
+        return usual if self.unit is None else self.unit * usual
 
 
 class Time(NamedTuple):
@@ -94,30 +97,15 @@ class Feedback(NamedTuple):
     """The first-order decrease in this batch's loss from the step along D, for the gradient G."""
 
 
-class Regimes(NamedTuple):
-    """The weights, summing to 1, with which the run belongs to each regime."""
-
-    plentiful: jax.Array
-    """The weight of training from scratch for at most one epoch."""
-    scarce: jax.Array
-    """The weight of training from scratch for four epochs or more."""
-    unknown: jax.Array
-    """The weight of training from scratch when the epochs are not stated."""
-    tuned: jax.Array
-    """The weight of fine-tuning a model's own weights."""
-    adapted: jax.Array
-    """The weight of fine-tuning adapters, such as LoRA's, which start at zero."""
-
-
 class Memory(NamedTuple):
     """What the controller carries from step to step. Checkpoints depend on the names and order."""
 
     epochs: jax.Array
     """The stated epochs of the run, or 0 if they are unknown."""
     fine_tuning: jax.Array
-    """1 if the run is stated, or else guessed, to start from trained weights, and otherwise 0."""
-    regimes: Regimes
-    """The run's regimes, which are all 0 before the first step."""
+    """1 if the run starts from trained weights, 0 if it does not, and 1/2 if that is unknown."""
+    regimes: Tree
+    """The controller's own account of where the run stands: its `Regimes`, or its `Loops`."""
     first_size: jax.Array
     """The mean square of the first weights."""
     size: jax.Array
@@ -138,17 +126,14 @@ class Memory(NamedTuple):
     """The log of a factor on the rate, which the network moves slowly."""
 
     @staticmethod
-    def start(tensors: Tensors, power_sums: jax.Array, facts: Facts) -> "Memory":
-        """Returns the first memory, from the sums of the weights' powers 1, 2 and 4."""
-        mean, size, fourth = jnp.float32(power_sums) / tensors.entries[None]
+    def start(size: jax.Array, facts: Facts, own: Tree) -> "Memory":
+        """Returns the first memory, from the weights' mean squares and the controller's part."""
         epochs, fine_tuning = map(jnp.float32, facts)
-        only_adapters = _are_adapters(1 - tensors.is_vector, size) & ~tensors.is_vector.any()
-        guess = _looks_trained(tensors, mean, size, fourth) | only_adapters
         zeros = jnp.zeros_like(size)
         return Memory(
             epochs=jnp.nan_to_num(epochs),
-            fine_tuning=jnp.where(jnp.isnan(fine_tuning), guess, fine_tuning),
-            regimes=Regimes(*jnp.zeros(len(Regimes._fields), jnp.float32)),
+            fine_tuning=jnp.nan_to_num(fine_tuning, nan=0.5),
+            regimes=own,
             first_size=size,
             size=size,
             power=zeros,
@@ -171,7 +156,6 @@ class Memory(NamedTuple):
         slopes *= jax.lax.rsqrt(power + TINY)[None]
         new = self._replace(size=sums.weight_squared / tensors.entries, power=power)
         return new._replace(
-            regimes=self._regimes((1 - tensors.is_vector) * (gradients > 0)),
             gradients=gradients,
             mean_log_power=(1 - share) * self.mean_log_power + share * new._log_power(tensors),
             slopes=self.slopes + _SLOPE_ALPHA * (jnp.vstack([slopes, slopes**2]) - self.slopes),
@@ -188,42 +172,12 @@ class Memory(NamedTuple):
             promised=(1 - lag_alpha) * (self.promised + jnp.abs(feedback.predicted_decrease)),
         )
 
-    def _regimes(self, is_trained_matrix: jax.Array) -> Regimes:
-        adapts = jnp.float32(_are_adapters(is_trained_matrix, self.first_size))
-        from_scratch, is_known = 1 - self.fine_tuning, jnp.float32(self.epochs > 0)
-        scarcity = jnp.log(jnp.clip(self.epochs, 1, _SCARCE_EPOCHS)) / math.log(_SCARCE_EPOCHS)
-        return Regimes(
-            plentiful=from_scratch * is_known * (1 - scarcity),
-            scarce=from_scratch * is_known * scarcity,
-            unknown=from_scratch * (1 - is_known),
-            tuned=self.fine_tuning * (1 - adapts),
-            adapted=self.fine_tuning * adapts,
-        )
-
     def _log_power(self, tensors: Tensors) -> jax.Array:
         return jnp.log(self.power * (self.size + tensors.floor) + TINY)
 
     def gradient_fall(self, tensors: Tensors) -> jax.Array:
         """Returns the log of the gradient's usual RMS in this run over its present one."""
         return jnp.where(self.gradients > 0, self.mean_log_power - self._log_power(tensors), 0) / 2
-
-
-def _are_adapters(is_counted: ArrayLike, first_size: jax.Array) -> jax.Array:
-    """Whether about half of the counted matrices started at zero, or more."""
-    return jnp.sum(is_counted, where=first_size == 0) > _LEAST_ZERO_SHARE * jnp.sum(is_counted)
-
-
-def _looks_trained(
-    tensors: Tensors, mean: jax.Array, size: jax.Array, fourth: jax.Array
-) -> jax.Array:
-    """Whether most vectors vary and most matrices are not uniformly distributed.
-
-    Fresh vectors are constant, except in PyTorch and Equinox, whose fresh matrices are uniform.
-    """
-    vectors, matrices = tensors.is_vector * (tensors.entries > 1), 1 - tensors.is_vector
-    varying = jnp.sum(vectors, where=mean**2 < 0.9999 * size)
-    uniform = jnp.sum(matrices, where=fourth < _UNIFORM_KURTOSIS * size**2)
-    return (varying > vectors.sum() / 2) & (uniform < matrices.sum() / 2)
 
 
 class Signals(NamedTuple):
@@ -277,8 +231,19 @@ class Signals(NamedTuple):
     """The model's mean of `coherence`."""
 
 
+def shares(tensors: Tensors, memory: Memory) -> jax.Array:
+    """Returns each tensor's weight in a model's mean: the root of its entries, if it is trained."""
+    roots = jnp.where(memory.gradients > 0, np.sqrt(tensors.entries), 0)
+    return roots / jnp.maximum(roots.sum(), 1)
+
+
+def epochs(memory: Memory) -> jax.Array:
+    """Returns the stated epochs, which count up to 100, or else a typical number."""
+    return jnp.where(memory.epochs > 0, jnp.minimum(memory.epochs, _MOST_EPOCHS), _TYPICAL_EPOCHS)
+
+
 def measure(tensors: Tensors, memory: Memory, time: Time) -> Signals:
-    """Returns the signals. A model's mean weighs each trained tensor by the root of its entries."""
+    """Returns the signals."""
     size, first_size = memory.size + tensors.floor, memory.first_size + tensors.floor
     radial_slope, lag_slope = memory.slopes[:2] * jax.lax.rsqrt(memory.slopes[2:] + TINY)
     descent_ratio = -memory.slopes[1] / (memory.promised + TINY)
@@ -289,12 +254,10 @@ def measure(tensors: Tensors, memory: Memory, time: Time) -> Signals:
         "descent_ratio": 2 * jnp.tanh(4 * descent_ratio),
         "coherence": memory.coherence / 2,
     }
-    shares = jnp.where(memory.gradients > 0, np.sqrt(tensors.entries), 0)
-    means = jnp.nan_to_num(jnp.stack(list(own.values()))) @ shares / jnp.maximum(shares.sum(), 1)
+    means = jnp.nan_to_num(jnp.stack(list(own.values()))) @ shares(tensors, memory)
     is_head = tensors.roles[ROLES.index("head")]
-    epochs = jnp.where(memory.epochs > 0, jnp.minimum(memory.epochs, _MOST_EPOCHS), _TYPICAL_EPOCHS)
     return Signals(
-        constant=np.float32(2),
+        constant=np.float32(CONSTANT),
         is_vector=tensors.is_vector,
         is_embedding=tensors.roles[ROLES.index("embedding")],
         is_head=is_head,
@@ -304,7 +267,7 @@ def measure(tensors: Tensors, memory: Memory, time: Time) -> Signals:
         early=2 * jnp.exp(-time.step / 10),
         late=2 * time.progress**8,
         horizon=jnp.log(jnp.minimum(time.horizon, _LONGEST_HORIZON) / _TYPICAL_HORIZON) / 2,
-        epochs=jnp.log1p(epochs) - math.log1p(_TYPICAL_EPOCHS),
+        epochs=jnp.log1p(epochs(memory)) - math.log1p(_TYPICAL_EPOCHS),
         growth=jnp.tanh(jnp.log(size / first_size) / 2),
         started_small=2 * tensors.floor / first_size - 1,
         **own,

@@ -1,1 +1,1 @@
-"""The suite `meta_train@2` has cheap families whose members differ as real runs do."""
+"""The suites `meta_train@2` and `@3` have cheap families whose members differ as real runs do."""

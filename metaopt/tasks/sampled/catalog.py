@@ -1,4 +1,4 @@
-"""The families of `meta_train@2`, by regime."""
+"""The families of `meta_train@2`, by regime, and of `meta_train@3`, by kind of training."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,10 @@ from metaopt.layout import Layout
 from metaopt.tasks import datasets, generated
 from metaopt.tasks import models as m
 from metaopt.tasks.losses import cross_entropy, squared_error
-from metaopt.tasks.sampled import data
+from metaopt.tasks.real.images import contrastive_loss
+from metaopt.tasks.real.models import pair_error
+from metaopt.tasks.real.policy_gradient import PolicyGradient
+from metaopt.tasks.sampled import data, kinds
 from metaopt.tasks.sampled.family import Sampled
 from metaopt.tasks.sampled.starts import Start
 
@@ -132,6 +135,96 @@ MORE_SCARCE = {
     ),
 }
 """These are in no suite. Their classes are easy to tell apart, or their targets mostly noise."""
+
+_MOST_RESCALING, _UNTOLD = 100.0, 0.6
+_any = partial(Sampled, rescaling=_MOST_RESCALING, untold=_UNTOLD)
+_NARROW = partial(_TRANSFORMER, size=16)
+
+
+def _again(name: str, **changes: Any) -> Sampled:
+    """Returns a family of `meta_train@2` that states less, and stores its weights at any scale."""
+    family = (FAMILIES | MORE_SCARCE)[name]
+    rescaling = family.rescaling if family.start else _MOST_RESCALING
+    return replace(family, rescaling=rescaling, untold=_UNTOLD, **changes)
+
+
+EVERY_KIND: dict[str, Sampled | PolicyGradient] = {
+    "any_characters": _again("plentiful_characters"),
+    "any_words": _again("plentiful_words"),
+    "any_gru": _again("plentiful_gru"),
+    "any_images": _again("plentiful_images"),
+    "any_table": _again("plentiful_table", num_steps=1500),
+    "any_low_rank": _again("plentiful_low_rank"),
+    "any_deep": _again(
+        "plentiful_table", model=partial(m.residual_mlp, size=16, blocks=12), noise=(0.01, 0.2)
+    ),
+    "any_scarce_images": _again("scarce_images"),
+    "any_scarce_digits": _again("scarce_digits", model=partial(m.wired_mlp, size=64, depth=1)),
+    "any_scarce_table": _again("noisy_table", noise=(0.1, 0.7)),
+    "any_scarce_ratings": _again("noisy_ratings", noise=(0.5, 2.5)),
+    "any_tuned_task": _again("tuned_task"),
+    "any_tuned_domain": _again("tuned_domain"),
+    "any_tuned_images": _again("tuned_images"),
+    "any_tuned_lora": _again("tuned_task_lora"),
+    "any_augmented": _any(
+        datasets.DIGITS,
+        partial(kinds.augmented_mlp, size=32),
+        cross_entropy,
+        batch_size=32,
+        epochs=(10.0, 100.0),
+        fewest_steps=400,
+        num_steps=2500,
+    ),
+    "any_flow": _any(
+        datasets.patches("china", 3),
+        partial(kinds.flow_mlp, size=32, blocks=2),
+        pair_error,
+        epochs=(3.0, 60.0),
+        fewest_steps=400,
+        num_steps=2000,
+        layout=Layout(heads=["head"]),
+    ),
+    "any_contrastive": _any(
+        datasets.DIGITS,
+        partial(kinds.two_views, size=32),
+        contrastive_loss,
+        batch_size=32,
+        epochs=(5.0, 40.0),
+        fewest_steps=300,
+        num_steps=1500,
+    ),
+    "any_physics": _any(
+        data.SQUARE,
+        partial(kinds.oscillator, size=16, depth=3),
+        kinds.residual_error,
+        epochs=(2.0, 100.0),
+        fewest_steps=500,
+        num_steps=5000,
+    ),
+    "any_exact_table": _any(
+        generated.teacher(27, 4, 2),
+        partial(m.wired_mlp, size=32, depth=2),
+        squared_error,
+        batch_size=256,
+        epochs=(5.0, 100.0),
+        fewest_steps=200,
+        num_steps=2500,
+    ),
+    "any_pendulum": PolicyGradient(kinds.Pendulum(), size=16, batch_size=16, num_steps=400),
+    "any_long_classes": _again("long_classes"),
+    "any_long_characters": _again(
+        "plentiful_characters", model=_NARROW, batch_size=4, fewest_steps=800, num_steps=4000
+    ),
+    "any_large_batch": _again(
+        "plentiful_characters",
+        model=_NARROW,
+        batch_size=128,
+        epochs=(0.3, 2.0),
+        fewest_steps=50,
+        num_steps=250,
+    ),
+}
+"""The families of `meta_train@3`."""
 
 PRETRAINING = {"text": "plentiful_characters", "images": "plentiful_images"}
 """The family whose model and data each start was trained with."""

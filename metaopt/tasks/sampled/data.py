@@ -1,4 +1,4 @@
-"""The data of `meta_train@2`, beyond what `meta_train@1` has. None needs a download."""
+"""The data of `meta_train@2` and `@3`, beyond what `meta_train@1` has. None needs a download."""
 
 import collections
 import dataclasses
@@ -73,6 +73,11 @@ def _sparse_ratings() -> Splits:
     return datasets.split({"x": pairs, "y": datasets.standardize(y)})
 
 
+def _square() -> Splits:
+    points = np.random.RandomState(22).uniform(-1, 1, (_ROWS, 2))
+    return datasets.split({"x": points.astype(np.float32)})
+
+
 _LONGER = _shuffled(datasets.ascii_text("python_manual", datasets.python_manual, _CONTEXT + 1))
 MANUAL = _shuffled(datasets.ascii_text("python_manual", datasets.python_manual, _CONTEXT))
 DESCRIPTIONS = _shuffled(datasets.ascii_text("descriptions", _data_set_descriptions, _CONTEXT))
@@ -82,4 +87,5 @@ WORDS = _shuffled(Dataset("manual_words", _words, (8,), _WORDS, np.int32))
 SHIFTED_DIGITS = Dataset("shifted_digits", lambda: datasets.jittered_digits(0.05), (12, 12, 1), 10)
 TRANSPOSED_DIGITS = dataclasses.replace(SHIFTED_DIGITS, load=_transposed_digits)
 LOW_RANK = Dataset("low_rank", _low_rank, (24,), 16)
+SQUARE = Dataset("square", _square, (2,), 1, about="points of a square; target an equation")
 RATINGS = Dataset("sparse_ratings", _sparse_ratings, (2,), 1, np.int32)

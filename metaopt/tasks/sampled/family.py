@@ -19,7 +19,7 @@ from metaopt.tasks.sampled.starts import Start
 Range = tuple[float, float]
 
 _FEWEST_ROWS, _SENSITIVITY_SPAN = 48, 30
-_SHARE_RESCALED, _SHARE_UNTOLD = 0.25, 0.3
+_SHARE_RESCALED = 0.25
 
 
 class Values(NamedTuple):
@@ -69,6 +69,8 @@ class Sampled(supervised.Supervised):
     """From scratch, a quarter of the members store their weights up to this many times too large
     or too small. In fine-tuning, a change of the weights counts from a thirtieth of this to this
     many times, as in a wide model, whose weights need only move a little."""
+    untold: float = 0.3
+    """The share of the members that leave out each of the facts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,8 +110,8 @@ class Sampled(supervised.Supervised):
         values = self._within_ranges(next(unit), next(unit), next(unit), next(unit))._replace(
             batch_divisor=2 ** jnp.int32(3 * next(unit) ** 4),  # 1 three times in four
             first_row=next(unit),
-            tells_epochs=next(unit) > _SHARE_UNTOLD,
-            tells_fine_tuning=next(unit) > _SHARE_UNTOLD,
+            tells_epochs=next(unit) > self.untold,
+            tells_fine_tuning=next(unit) > self.untold,
         )
         if self.start:
             return values
