@@ -24,15 +24,16 @@ Muon's."""
 SHORT_RUNS = """\
 ## Short supervised runs
 
-These are the suites `real_valid@1` and `real_test@1`. Both were seen while the shipped optimizer
-was designed, and neither has diffusion, augmentation, physics or reinforcement learning.
+These are the suites `real_valid@1` and `real_test@1`, on which more rivals have run. Both were
+seen while version 2 was designed, and neither has diffusion, augmentation, physics or
+reinforcement learning.
 Muon ran at a quarter to four times each task's steps, so speed-ups beyond that are bounds.
 
 Each baseline had 16 trials on one seed, which tuned its rate, weight decay, momentum and
 `outer_rate_factor`. Unlike the default search, this one did not rerun its best trials, kept
 momentum at 0.5 or more,
 and fixed SOAP's and KL-Shampoo's second-moment decay away from their authors' values. So
-the tables may flatter the untuned `pretrained`, which was told each run's epochs and whether it
+the tables may flatter the untuned `pretrained@2`, which was told each run's epochs and whether it
 fine-tunes. Schedule-free AdamW's batch statistics were not refreshed.
 
 `celo2` has its authors' weights, from [PyLO](https://github.com/Belilovsky-Lab/pylo) (branch
@@ -117,6 +118,11 @@ def page() -> str:
         parts.append(f"These suites have no results yet: {', '.join(waiting)}.")
     for name, results in found.items():
         parts += [f"## {SUITES[name]}", *section(results, [name])]
+        budget = results.record.settings.max_budget
+        parts.append(
+            f"Muon ran at 1/{budget} to {budget} times each task's steps, so speed-ups beyond that "
+            "are bounds.\nA ratio of returns, as in reinforcement learning, is better above 1."
+        )
     if "real_valid_2" not in found or "soap" not in found["real_valid_2"].optimizers:
         parts += [SHORT_RUNS, *section(short_runs(), ["real_valid", "real_test"])]
     return "\n\n".join(parts) + "\n"

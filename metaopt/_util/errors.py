@@ -16,7 +16,7 @@ class MetaoptError(ValueError):
     Examples:
         >>> import metaopt
         >>> try:
-        ...     metaopt.pretrained().as_optax()
+        ...     metaopt.pretrained(version=2).as_optax()
         ... except metaopt.MetaoptError as error:
         ...     print(str(error).split(": ")[-1])
         pass num_steps=...
