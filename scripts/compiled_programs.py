@@ -72,6 +72,7 @@ CASES = [
     *(Case("outer_step", name, n) for name in metaopt.estimators.names() for n in (1, 8)),
     Case("outer_step", "pes", 1, optimizer="adafac_mlp"),
     Case("outer_step", "nres", 8, optimizer="eigen"),
+    Case("outer_step", "full_es", 8, optimizer="closed_loop"),
     *(Case("sweep", name, 8) for name in ("adamw", "pretrained")),
 ]
 

@@ -33,6 +33,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from metaopt._cpu.loops import once
 from metaopt._rules.facts import Facts
 from metaopt._util.trees import Tree
 from metaopt.learned.whitened import signals
@@ -129,7 +130,8 @@ class ByFeedback(Controller):
             fall=shares @ memory.gradient_fall(tensors),
             radial_slope=jnp.asarray(x.model_radial_slope),
         )
-        averages = loops.trends + alpha * (jnp.stack(now) - loops.trends)
+        # Under `vmap`, XLA's GPU compiler fails if it may fuse these sums with their stack.
+        averages = loops.trends + alpha * (jnp.stack(list(map(once, now))) - loops.trends)
         trends = Trends(*averages)
 
         overshoot = jnp.clip(4 * trends.slope / (trends.decrease + TINY**1.5), -1e3, 1e3)
