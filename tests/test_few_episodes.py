@@ -86,8 +86,8 @@ def timed_at(seconds):
     [
         (0.1, ("gradient", 1, 8), "about 2,400 episodes of each task."),
         (0.8, ("search", 4, 8), "about 300 episodes of each task."),
-        (6.0, ("search", 1, 2), "about 40 episodes of each task."),
-        (60.0, ("search", 1, 2), "too few to learn much. --max-minutes 20 would do."),
+        (6.0, ("search", 1, 4), "about 40 episodes of each task."),
+        (60.0, ("search", 1, 4), "too few to learn much. --max-minutes 20 would do."),
     ],
 )
 def test_four_minutes_buy_a_method(seconds, chosen, said):

@@ -8,7 +8,7 @@ import numpy as np
 from metaopt._util import processes, trees
 from metaopt.outer_train.evaluation import CURVE_ROUNDS, Evaluator
 from metaopt.outer_train.problem import Problem
-from metaopt.outer_train.recipe import Horizons, ResolvedRecipe
+from metaopt.outer_train.recipe import SEEDS_AFTER_A_SEARCH, Horizons, ResolvedRecipe
 
 # These count the episodes of one family. Following a meta-gradient takes some dozens of steps.
 _ENOUGH = {"search": 20, "gradient": 500}
@@ -30,7 +30,7 @@ def with_method(problem: Problem, evaluator: Evaluator) -> Problem:
         problem,
         method="search",
         trial_seeds=max(2 ** max(doublings - 1, 0), at_once // 2),
-        evaluate_seeds=min(2 ** (doublings + 1), recipe.evaluate_seeds),
+        evaluate_seeds=recipe.evaluate_seeds if doublings > 1 else SEEDS_AFTER_A_SEARCH,
     )
 
 

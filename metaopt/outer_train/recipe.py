@@ -39,7 +39,7 @@ _FOR_ANY_ARCHITECTURE = {
 """An architecture's `recipe_defaults` take the place of these."""
 _MIN_HORIZON, _MAX_HORIZON = 100, 400
 _MINUTES = 4.0
-_SEEDS_AFTER_A_SEARCH = 4
+SEEDS_AFTER_A_SEARCH = 4
 _UNLIMITED_STEPS = 1_000_000
 _TRAINING_PER_EVALUATION = 12
 
@@ -355,7 +355,7 @@ def _settle_the_method(
     if values.get("method") == "search":
         if obstacles:
             raise MetaoptError(f"The method cannot be search, since {' and '.join(obstacles)}.")
-        values["evaluate_seeds"] = given.get("evaluate_seeds", _SEEDS_AFTER_A_SEARCH)
+        values["evaluate_seeds"] = given.get("evaluate_seeds", SEEDS_AFTER_A_SEARCH)
     if obstacles or _STEER_THE_GRADIENT & given.keys() or "init_from" not in values:
         values.setdefault("method", "gradient")
 
