@@ -241,10 +241,10 @@ class _Learned(Optimizer):
         return jax.tree.map(jnp.subtract, params, offsets)
 
     def rule(self, num_steps: Scalar | None) -> optax.GradientTransformation:
-        architecture, theta, buckets_of = self.architecture, self.theta, self._buckets
+        architecture, theta = self.architecture, self.theta
 
         def init(params: Tree) -> LearnedState:
-            buckets, zero = buckets_of(params), jnp.zeros((), jnp.int32)
+            buckets, zero = self._buckets(params), jnp.zeros((), jnp.int32)
             if not buckets.count:
                 return LearnedState(zero, ())
             weights = buckets.collect(params)
@@ -254,7 +254,7 @@ class _Learned(Optimizer):
         def update(
             grads: Tree, state: LearnedState, params: Tree = None, **extra: Any
         ) -> tuple[Tree, LearnedState]:
-            buckets = buckets_of(grads)
+            buckets = self._buckets(grads)
             if not buckets.count:
                 return grads, state
             if params is None:

@@ -106,14 +106,15 @@ class Evaluator:
 
     def _measure(self, runs: list[Run], on_verdict_rows: bool) -> list[Scores]:
         mesh, count, data = self._mesh, self.episodes_at_once, self._data
-        programs, flag = [job.result() for job in self._programs], np.bool_(on_verdict_rows)
+        programs = [job.result() for job in self._programs]
+        flag = mesh.replicate(np.bool_(on_verdict_rows))
         began, calls = time.monotonic(), []
         rows = [(theta, np.array(seed, np.int32)) for theta, *seed in runs]
         rows += rows[-1:] * (-len(rows) % count)
         for first in range(0, len(rows), count):
             given = mesh.shard(jax.tree.map(lambda *x: np.stack(x), *rows[first : first + count]))
             pairs = zip(programs, data, strict=True)
-            calls.append([program((own, mesh.replicate(flag)), given) for program, own in pairs])
+            calls.append([program((own, flag), given) for program, own in pairs])
         by_call = [jax.tree.map(lambda *x: np.array(x, float), *one) for one in mesh.gather(calls)]
         self.seconds_an_episode = (time.monotonic() - began) / len(rows)
         columns = [Scores(*(x[:, i] for x in call)) for call in by_call for i in range(count)]

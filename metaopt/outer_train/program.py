@@ -62,10 +62,6 @@ def compiling(mesh: Mesh, check_scratch: Callable[[int], None]) -> Iterator[Comp
                     concurrent.futures.wait(running)
 
 
-def feeders_for(problem: Problem, mesh: Mesh) -> list[Feeder]:
-    return [Feeder(part.family, mesh, part.estimator.window) for part in problem.parts]
-
-
 class Program:
     """The outer step on a mesh. Nothing is compiled or put on a device before `start`.
 
@@ -79,7 +75,9 @@ class Program:
         self.problem, self.mesh = problem, mesh
         default = 1 if mesh.on_cpu else _ACCELERATOR_STEPS_PER_DISPATCH
         self._steps_per_dispatch = problem.recipe.steps_per_dispatch or default
-        self.feeders = feeders or feeders_for(problem, mesh)
+        self.feeders = feeders or [
+            Feeder(p.family, mesh, p.estimator.window) for p in problem.parts
+        ]
         self._streams = [StreamDigest(family) for family in problem.families]
         self._first_arguments = problem.first_theta, np.int32(problem.recipe.seed)
         self._first_state = mesh.jit(
