@@ -11,6 +11,10 @@ from helpers import assert_close, random_theta, random_tree, trajectory
 import metaopt
 from metaopt import Layout, MetaoptError, baselines, learned
 from metaopt.learned.architecture import own_state
+from metaopt.learned.whitened.controller import Controller
+from metaopt.learned.whitened.limit import Limit
+from metaopt.learned.whitened.memorising import Memorising, Signs
+from metaopt.learned.whitened.signals import Tensors, Time
 from metaopt.tasks import Facts
 
 KEY = jax.random.key(0)
@@ -59,7 +63,7 @@ def test_trained_weights_are_not_overwritten(steps, hint):
     before = loss(start, KEY, fresh(1), rows=4096)
     after, _, state = train(start, fresh(1), steps, 1.0, hint)
     assert after < before
-    assert np.exp(own_state(state).memory.regimes.log_limit).max() < 0.01
+    assert np.exp(own_state(state).memory.regimes.limit.present) < 0.01
 
 
 @pytest.mark.parametrize("scale", [0.01, 100.0])
@@ -93,7 +97,9 @@ def test_a_run_goes_on_learning_past_its_end_and_a_step_too_many_does_no_harm():
     at_the_end, evaluated, _ = after(100)
     assert evaluated == at_the_end
     assert after(102)[0] < 1.02 * at_the_end
-    assert after(500)[1] < 1.3 * train(fresh(0), fresh(1), 500, 1.0, np.nan)[0] < at_the_end
+    (trained, averaged, _), planned = after(500), train(fresh(0), fresh(1), 500, 1.0, np.nan)[0]
+    assert averaged < 1.3 * planned < at_the_end
+    assert trained < at_the_end
 
 
 def test_the_limit_grows_by_its_law_while_the_gradient_never_changes():
@@ -104,11 +110,90 @@ def test_the_limit_grows_by_its_law_while_the_gradient_never_changes():
     @jax.jit
     def log_limit():
         first = opt.init(jnp.ones(4), num_steps=10**6)
-        state = jax.lax.fori_loop(0, 30, lambda _, state: opt.update(state, grad), first)
-        return own_state(state).memory.regimes.log_limit
+        state = jax.lax.fori_loop(0, 12, lambda _, state: opt.update(state, grad), first)
+        return own_state(state).memory.regimes.limit.present
 
     # The first step has no evidence.
-    assert_close(log_limit(), np.log(1e-3) + sum(2.2 / (t + 7) for t in range(2, 31)))
+    assert_close(log_limit(), np.log(1e-3) + sum(2.2 / (t + 7) for t in range(2, 13)))
+
+
+def limit_of(width, hint=np.nan):
+    sides, roles = np.full(1, width, "float32"), np.eye(4, 1, dtype="float32")
+    return Limit.start(Tensors(sides, 4 * sides, roles), jnp.float32(hint))
+
+
+def test_a_wide_model_starts_shorter_and_counts_as_fresh_sooner():
+    assert_close(np.exp(limit_of(32)), np.array([1e-3, 1e-3, 9e-3]))
+    assert_close(np.exp(limit_of(4096)) * 4, np.exp(limit_of(256)))
+    assert limit_of(4096, hint=0).is_small == 0 and limit_of(4096, hint=1).is_small == 1
+
+
+def test_overshooting_lowers_only_a_small_limit_and_only_by_a_factor_of_e():
+    for limit, fall in (limit_of(64), 1), (limit_of(64, hint=0), 0):
+        first = limit.present
+        for step in range(1, 30):
+            limit = limit.moved(jnp.float32(3), jnp.float32(step), jnp.float32(1))
+        assert_close(first - limit.present, np.float32(fall))
+
+
+def regularisation(levels, epochs, coherence=0.0):
+    """Feeds the loop a run whose log gradient takes these values."""
+    levels, horizon = np.float32(levels), jnp.float32(len(levels))
+    falls = np.cumsum(levels) / np.arange(1, len(levels) + 1, dtype="float32") - levels
+
+    def step(memorising, given):
+        iteration, level, fall = given
+        signs = Signs(fall, *jnp.float32([0, coherence, 0, 2, 0]))
+        return memorising.after(level, signs, Time.of(iteration, horizon)), None
+
+    given = np.arange(len(levels), dtype="float32"), levels, falls
+    return jax.lax.scan(step, Memorising.start(), given)[0].regularisation(jnp.float32(epochs))
+
+
+PROGRESS = np.linspace(0, 1, 300)
+RISING, SETTLING, FALLING = PROGRESS, 3 * np.exp(-20 * PROGRESS), -4 * PROGRESS
+
+
+@pytest.mark.parametrize(
+    ("levels", "epochs", "coherence", "expected"),
+    [
+        (FALLING, 0, 0, 0.8),
+        (np.maximum(2 * FALLING, -3), 0, 0, 0),  # a fit that settles late is released
+        (FALLING, 20, 0, 1),
+        (FALLING, 1, 0, 0),  # one pass cannot memorise
+        (FALLING, 20, -1, 0),  # this is a fit without noise
+        (SETTLING, 0, 0, 0),  # any regression's gradient falls at first
+        (SETTLING, 20, 0, 1),
+        (RISING, 20, 0, 0),  # many epochs alone prove nothing
+    ],
+)
+def test_regularisation_needs_a_sign_and_fewer_epochs_need_a_stronger_one(
+    levels, epochs, coherence, expected
+):
+    assert regularisation(levels, epochs, coherence) == pytest.approx(expected, abs=0.1)
+
+
+def test_an_open_ended_run_is_schedule_free(monkeypatch):
+    """Its weights are those of Defazio et al.'s recursion, for the same steps of z."""
+    plain, beta, found = Controller.hyperparameters, 0.55, []
+
+    def recorded(*arguments):
+        h = plain(*arguments)
+        found.append(h := h._replace(averaging=0 * h.averaging))
+        return h
+
+    monkeypatch.setattr(Controller, "hyperparameters", recorded)
+    architecture = learned.get("closed_loop", network=False)
+    opt = architecture.opt_fn(architecture.init(KEY))
+    state = opt.update(opt.init(jnp.zeros(1)), jnp.ones(1))  # the first step counts as planned
+    x, y = float((state.params - own_state(state).statistics[0].lag.ravel())[0]), state.params[0]
+    z = (y - beta * x) / (1 - beta)
+    for _ in range(4):
+        state = opt.update(state, jnp.ones(1))
+        z -= found[-1].length[0]
+        x += found[-1].lag_alpha[0] * (z - x)
+        assert_close(state.params[0], (1 - beta) * z + beta * x)
+        assert_close(opt.get_eval_params(state)[0], x)
 
 
 def test_the_scale_of_the_loss_changes_no_step():
@@ -148,14 +233,14 @@ def pinned_path(**hints):
 
 
 PINNED = [
-    ({}, [-0.1747, -6.8396, -1.4246, -3.7574, -0.3463, -11.1224, -3.3258, -6.5157]),
+    ({}, [-0.2, -8.456, -2.3908, -4.0281, -0.3214, -14.3752, -5.1906, -7.9459]),
     (
         {"epochs": 20, "fine_tuning": False},
-        [-0.8566, -18.2527, -4.5844, -7.669, -1.1855, -20.3574, -6.4327, -9.1133],
+        [-1.7525, -33.7717, -7.2587, -10.182, -1.9617, -33.3547, -8.3606, -10.6469],
     ),
     (
         {"fine_tuning": True},
-        [-0.1893, -7.3947, -1.5637, -3.9526, -0.3754, -11.8176, -3.5678, -6.8255],
+        [-0.1212, -5.5603, -1.4426, -2.7125, -0.216, -10.5537, -3.8499, -5.9139],
     ),
 ]
 

@@ -118,7 +118,9 @@ class Whitened(Architecture):
         memory = state.memory.before_step(tensors, sums)
 
         plan, memory = self._controller.plan(theta, tensors, memory, sums, time)
-        h = controller.hyperparameters(plan, tensors, memory, self.step_size, self.weight_decay)
+        h = self._controller.hyperparameters(
+            plan, tensors, memory, self.step_size, self.weight_decay
+        )
         h = controller.at_rest(h, where=sums.gradient_squared == 0)
 
         # The second pass updates them. Each step takes its gradient's place in memory.

@@ -6,7 +6,7 @@ Every array has an entry for each tensor.
 import abc
 import dataclasses
 import itertools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +100,8 @@ class Controller(abc.ABC):
     """The width of the network's hidden layer."""
     has_network: bool
     """Without a network, each role has constant outputs."""
+    most_averaging: ClassVar[float] = 2
+    """The bound on `Outputs.averaging`."""
 
     @abc.abstractmethod
     def first_theta(self, key: jax.Array) -> Tree:
@@ -114,6 +116,43 @@ class Controller(abc.ABC):
         self, theta: Tree, tensors: Tensors, memory: Memory, sums: Sums, time: Time
     ) -> tuple[Plan, Memory]:
         """Decides on a step. The memory has taken in the step's `sums` already."""
+
+    def hyperparameters(
+        self, plan: Plan, tensors: Tensors, memory: Memory, step_size: float, weight_decay: float
+    ) -> Hyperparameters:
+        """Maps a plan to the rule's hyperparameters."""
+        o, time, is_matrix = plan.outputs, plan.time, 1 - tensors.is_vector
+
+        # Where the gradient falls, little is left to do, and the step may follow it down.
+        fall = 2 * jax.nn.sigmoid(o.fall_exponent - 2) * jax.nn.relu(memory.gradient_fall(tensors))
+        log_rate = o.log_rate + memory.log_gain - fall
+        rate = step_size * plan.rate * jnp.exp(jnp.minimum(log_rate, 3))
+        rate *= 1 - 0.5 * tensors.is_vector
+        size, first_size = memory.size + tensors.floor, memory.first_size + tensors.floor
+
+        # Random steps grow the weights by rate^2, so this decay keeps pace with any rate. Without
+        # the bound it can outweigh the step, and the weights fall to zero whatever the gradient.
+        decay = rate * jnp.minimum(3 * rate * jnp.exp(o.decay), _MOST_DECAY)
+        lag_alpha = jnp.minimum(plan.lag_alpha * jnp.exp(o.lag_alpha), 0.5)
+        return Hyperparameters(
+            gradient_factor=jax.lax.rsqrt(memory.power + TINY),
+            length=rate * jnp.sqrt(tensors.entries * size**0.8 * first_size**0.2),
+            decay=is_matrix * jnp.minimum(decay, 0.5),
+            weight_decay=is_matrix
+            * -jnp.expm1(-weight_decay * 2 * plan.decay_factor / time.horizon),
+            momentum_alpha=jax.nn.sigmoid(o.momentum_alpha - 1),
+            nesterov=0.15 * (1 + o.nesterov),
+            averaging=lag_alpha * jnp.clip(o.averaging, -0.5, self.most_averaging),
+            lag_alpha=lag_alpha,
+            whitening_alpha=jnp.maximum(
+                0.5 * jax.nn.sigmoid(o.whitening_alpha - 2.7), 0.5 / time.step
+            ),
+            variance_alpha=jnp.maximum(jax.nn.sigmoid(o.variance_alpha - 3), 1 / time.step),
+            damping=2 * jax.nn.sigmoid(o.damping - 2) + 0.002,
+            centering=jax.nn.sigmoid(o.centering + 2),
+            post_whitening=0.6 * jnp.exp(o.post_whitening),
+            orthogonality=jax.nn.sigmoid(o.orthogonality + 1.5),
+        )
 
     def scaled(self, tensors: Tensors, memory: Memory) -> Tensors:
         """Returns the tensors with the unit in which this model stores its weights."""
@@ -146,41 +185,6 @@ def next_log_gain(plan: Plan, memory: Memory) -> jax.Array:
     """Moves the gain over a tenth of the run, so that feedback on the rate does not oscillate."""
     change = 2 * plan.outputs.log_gain - memory.log_gain
     return memory.log_gain + change / (10 + plan.time.horizon / 10)
-
-
-def hyperparameters(
-    plan: Plan, tensors: Tensors, memory: Memory, step_size: float, weight_decay: float
-) -> Hyperparameters:
-    """Maps a plan to the rule's hyperparameters."""
-    o, time, is_matrix = plan.outputs, plan.time, 1 - tensors.is_vector
-
-    # Where the gradient falls, little is left to do, and the step may follow it down.
-    fall = 2 * jax.nn.sigmoid(o.fall_exponent - 2) * jax.nn.relu(memory.gradient_fall(tensors))
-    log_rate = o.log_rate + memory.log_gain - fall
-    rate = step_size * plan.rate * jnp.exp(jnp.minimum(log_rate, 3))
-    rate *= 1 - 0.5 * tensors.is_vector
-    size, first_size = memory.size + tensors.floor, memory.first_size + tensors.floor
-
-    # Random steps grow the weights by rate^2, so this decay keeps pace with any rate. Without the
-    # bound it can outweigh the step, and then the weights fall to zero whatever the gradient.
-    decay = rate * jnp.minimum(3 * rate * jnp.exp(o.decay), _MOST_DECAY)
-    lag_alpha = jnp.minimum(plan.lag_alpha * jnp.exp(o.lag_alpha), 0.5)
-    return Hyperparameters(
-        gradient_factor=jax.lax.rsqrt(memory.power + TINY),
-        length=rate * jnp.sqrt(tensors.entries * size**0.8 * first_size**0.2),
-        decay=is_matrix * jnp.minimum(decay, 0.5),
-        weight_decay=is_matrix * -jnp.expm1(-weight_decay * 2 * plan.decay_factor / time.horizon),
-        momentum_alpha=jax.nn.sigmoid(o.momentum_alpha - 1),
-        nesterov=0.15 * (1 + o.nesterov),
-        averaging=lag_alpha * jnp.clip(o.averaging, -0.5, 2),
-        lag_alpha=lag_alpha,
-        whitening_alpha=jnp.maximum(0.5 * jax.nn.sigmoid(o.whitening_alpha - 2.7), 0.5 / time.step),
-        variance_alpha=jnp.maximum(jax.nn.sigmoid(o.variance_alpha - 3), 1 / time.step),
-        damping=2 * jax.nn.sigmoid(o.damping - 2) + 0.002,
-        centering=jax.nn.sigmoid(o.centering + 2),
-        post_whitening=0.6 * jnp.exp(o.post_whitening),
-        orthogonality=jax.nn.sigmoid(o.orthogonality + 1.5),
-    )
 
 
 def at_rest(h: Hyperparameters, where: jax.Array) -> Hyperparameters:

@@ -115,7 +115,7 @@ class Memory(NamedTuple):
     gradients: jax.Array
     """The number of steps at which the gradient was not zero."""
     mean_log_power: jax.Array
-    """The run's mean of log(power size), which rescaling the weights would leave as it is."""
+    """The run's mean of `log_power`."""
     slopes: jax.Array
     """Four rows: moving averages of G.w, of G.lag and of their squares, for a G of RMS 1."""
     promised: jax.Array
@@ -157,7 +157,7 @@ class Memory(NamedTuple):
         new = self._replace(size=sums.weight_squared / tensors.entries, power=power)
         return new._replace(
             gradients=gradients,
-            mean_log_power=(1 - share) * self.mean_log_power + share * new._log_power(tensors),
+            mean_log_power=(1 - share) * self.mean_log_power + share * new.log_power(tensors),
             slopes=self.slopes + _SLOPE_ALPHA * (jnp.vstack([slopes, slopes**2]) - self.slopes),
         )
 
@@ -172,12 +172,13 @@ class Memory(NamedTuple):
             promised=(1 - lag_alpha) * (self.promised + jnp.abs(feedback.predicted_decrease)),
         )
 
-    def _log_power(self, tensors: Tensors) -> jax.Array:
+    def log_power(self, tensors: Tensors) -> jax.Array:
+        """Returns log(power size), which rescaling the weights would leave as it is."""
         return jnp.log(self.power * (self.size + tensors.floor) + TINY)
 
     def gradient_fall(self, tensors: Tensors) -> jax.Array:
         """Returns the log of the gradient's usual RMS in this run over its present one."""
-        return jnp.where(self.gradients > 0, self.mean_log_power - self._log_power(tensors), 0) / 2
+        return jnp.where(self.gradients > 0, self.mean_log_power - self.log_power(tensors), 0) / 2
 
 
 class Signals(NamedTuple):
@@ -229,6 +230,11 @@ class Signals(NamedTuple):
     """The model's mean of `descent_ratio`."""
     model_coherence: ArrayLike
     """The model's mean of `coherence`."""
+
+
+def ramp(x: jax.Array, low: float, high: float) -> jax.Array:
+    """Rises in a straight line from 0 at `low` to 1 at `high`."""
+    return jnp.clip((x - low) / (high - low), 0, 1)
 
 
 def shares(tensors: Tensors, memory: Memory) -> jax.Array:
