@@ -19,22 +19,16 @@ INTRODUCTION = """\
 [Benchmark my optimizer](benchmarking.md#reading-the-result) explains the columns, and
 [Real tasks](real_tasks.md) describes the tasks. A loss ratio below 1 beats tuned Muon, and so does
 a speed-up above 1. "Compute with tuning" is the time of all trials and one final run, over
-Muon's."""
+Muon's. The row "its loops alone" is version 3 without hints, with its network's outputs at zero."""
 
 SHORT_RUNS = """\
-## Short supervised runs
+## More rivals on short supervised runs
 
-These are the suites `real_valid@1` and `real_test@1`, on which more rivals have run. Both were
-seen while version 2 was designed, and neither has diffusion, augmentation, physics or
-reinforcement learning.
-Muon ran at a quarter to four times each task's steps, so speed-ups beyond that are bounds.
-
-Each baseline had 16 trials on one seed, which tuned its rate, weight decay, momentum and
-`outer_rate_factor`. Unlike the default search, this one did not rerun its best trials, kept
-momentum at 0.5 or more,
-and fixed SOAP's and KL-Shampoo's second-moment decay away from their authors' values. So
-the tables may flatter the untuned `pretrained@2`, which was told each run's epochs and whether it
-fine-tunes. Schedule-free AdamW's batch statistics were not refreshed.
+`baselines/real_valid` and `baselines/real_test` hold the suites `real_valid@1` and `real_test@1`,
+with more hand-designed rivals and Celo2. `metaopt report` shows them. Their baselines had a weaker
+search than the default: it did not rerun its best trials, kept momentum at 0.5 or more, and fixed
+SOAP's and KL-Shampoo's second-moment decay away from their authors' values. Schedule-free AdamW's
+batch statistics were not refreshed. Both suites were seen while version 2 was designed.
 
 `celo2` has its authors' weights, from [PyLO](https://github.com/Belilovsky-Lab/pylo) (branch
 `celo2`, commit faf6fcb), transposed to the Flax layout. Its rate, its decay and its rate on
@@ -45,16 +39,6 @@ def read(name: str) -> Results | None:
     """Reads a benchmark's results, if it has run."""
     path = ROOT / "baselines" / name / records.FILE_NAME
     return Results.read(path) if path.exists() else None
-
-
-def short_runs() -> Results:
-    """Joins the two first suites, for the optimizers that ran on both."""
-    paths = [ROOT / "baselines" / name for name in ("real_valid", "real_test")]
-    parts = [records.Record.read(path) for path in paths]
-    common = set.intersection(*({cell.optimizer for cell in part.cells} for part in parts))
-    for part in parts:
-        part.cells = [cell for cell in part.cells if cell.optimizer in common]
-    return Results(records.merged(paths, parts))
 
 
 def shipped(results: Results) -> str:
@@ -123,9 +107,10 @@ def page() -> str:
             f"Muon ran at 1/{budget} to {budget} times each task's steps, so speed-ups beyond that "
             "are bounds.\nA ratio of returns, as in reinforcement learning, is better above 1."
         )
-    if "real_valid_2" not in found or "soap" not in found["real_valid_2"].optimizers:
-        parts += [SHORT_RUNS, *section(short_runs(), ["real_valid", "real_test"])]
-    return "\n\n".join(parts) + "\n"
+        cells = [c for c in results.record.cells if c.outcome and c.outcome.on_edge]
+        if edges := ", ".join(f"{cell.optimizer} on {cell.task}" for cell in cells):
+            parts.append(f"These winners have a setting at the edge of its range: {edges}.")
+    return "\n\n".join([*parts, SHORT_RUNS]) + "\n"
 
 
 def readme_table() -> str:

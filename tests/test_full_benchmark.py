@@ -118,7 +118,7 @@ def test_the_winner_and_its_snippet_reproduce_the_score(results):
 def test_the_winner_knows_what_the_task_told_it(tmp_path):
     class Stating(Shifted):
         def facts(self, num_steps):
-            return tasks.Facts(epochs=4.0 * num_steps, fine_tuning=1.0)
+            return tasks.Facts(epochs=4.0 * num_steps, fine_tuning=0.0)
 
     run(tmp_path, tasks=Stating(), optimizers="pretrained", references="pretrained", max_budget=1)
     results = benchmark.Results.read(tmp_path)
