@@ -36,14 +36,8 @@ def test_the_count_falls_as_a_model_grows_and_is_one_for_a_native_convolution():
 
 @pytest.mark.parametrize("at_once", [1, 2, 4, 16])
 def test_any_count_maps_every_instance(at_once):
-    assert loops.map_instances(jnp.square, jnp.arange(6), at_once=at_once).tolist() == [
-        0,
-        1,
-        4,
-        9,
-        16,
-        25,
-    ]
+    squares = loops.map_instances(jnp.square, jnp.arange(6), at_once=at_once)
+    assert squares.tolist() == [0, 1, 4, 9, 16, 25]
 
 
 def test_a_group_has_like_horizons_and_all_groups_together_have_the_familys():
@@ -52,7 +46,7 @@ def test_a_group_has_like_horizons_and_all_groups_together_have_the_familys():
 
     def horizon(index):
         key = step._start_of_like_length(built, 0, shared, index, 8)
-        return Episode.horizon(family, Horizons.of(built.recipe, family), key)
+        return Episode.draw(family, Horizons.of(built.recipe, family), key)[-1]
 
     logs = np.log(jax.jit(jax.vmap(horizon))(jnp.arange(8 * 400))).reshape(400, 8)
     assert np.mean(logs.max(1) - logs.mean(1)) < 0.06  # it is 1.1 for independent draws

@@ -97,17 +97,19 @@ class Episode(NamedTuple):
     def start(
         family: TaskFamily, optimizer: Optimizer, horizons: Horizons, key: jax.Array
     ) -> "Episode":
-        values_key, init_key, horizon_key = jax.random.split(key, 3)
-        values = family.sample(values_key)
+        values, init_key, horizon = Episode.draw(family, horizons, key)
         task = family.task(values)
-        opt_state = start(task, optimizer, task.init(init_key), horizons.draw(task, horizon_key))
+        opt_state = start(task, optimizer, task.init(init_key), horizon)
         return Episode(values, opt_state, jnp.zeros((), jnp.float32))
 
     @staticmethod
-    def horizon(family: TaskFamily, horizons: Horizons, key: jax.Array) -> jax.Array:
-        """Returns the length of the episode that `start` would make from this key."""
-        values_key, _, horizon_key = jax.random.split(key, 3)
-        return horizons.draw(family.task(family.sample(values_key)), horizon_key)
+    def draw(
+        family: TaskFamily, horizons: Horizons, key: jax.Array
+    ) -> tuple[Tree, jax.Array, jax.Array]:
+        """Returns an episode's values, the key of its first weights, and its horizon."""
+        values_key, init_key, horizon_key = jax.random.split(key, 3)
+        values = family.sample(values_key)
+        return values, init_key, horizons.draw(family.task(values), horizon_key)
 
 
 def unroll(

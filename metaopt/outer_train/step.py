@@ -143,7 +143,7 @@ def _start_of_like_length(
     (key,) = _keys(shared, len(problem.parts) + family, shared.step + 1, group[None])
     keys = jax.random.split(key, _BLOCKS * group_size + 1)
     horizons = _horizons(problem, family, shared)
-    lengths = jax.vmap(lambda key: Episode.horizon(problem.families[family], horizons, key))
+    lengths = jax.vmap(lambda key: Episode.draw(problem.families[family], horizons, key)[-1])
     block = jax.random.randint(keys[-1], (), 0, _BLOCKS)
     return keys[jnp.argsort(lengths(keys[:-1]))[block * group_size + place]]
 

@@ -41,9 +41,8 @@ def _optimizer(cell: Cell, task: TaskRecord, spec: str | None) -> str:
                 options = registry.with_usual_schedule(name, task.steps, **options)
             return _call("metaopt.baselines.get", name, _schedule_as_options(options))
         is_plain = tuned.keys() <= given.keys() and not registry.split_wrapper_options(options)[1]
-        is_plain &= not cell.name.startswith(
-            ("Whitened", "ClosedLoop")
-        )  # which the task told its facts
+        # The task told these its facts.
+        is_plain &= not cell.name.startswith(("Whitened", "ClosedLoop"))
         if is_plain and target.endswith(".safetensors") and "architecture" not in options:
             return _call("metaopt.load", target, options)
     member = {"member": cell.member} if cell.member else {}

@@ -243,7 +243,7 @@ def shares(tensors: Tensors, memory: Memory) -> jax.Array:
     return roots / jnp.maximum(roots.sum(), 1)
 
 
-def epochs(memory: Memory) -> jax.Array:
+def _epochs(memory: Memory) -> jax.Array:
     """Returns the stated epochs, which count up to 100, or else a typical number."""
     return jnp.where(memory.epochs > 0, jnp.minimum(memory.epochs, _MOST_EPOCHS), _TYPICAL_EPOCHS)
 
@@ -273,7 +273,7 @@ def measure(tensors: Tensors, memory: Memory, time: Time) -> Signals:
         early=2 * jnp.exp(-time.step / 10),
         late=2 * time.progress**8,
         horizon=jnp.log(jnp.minimum(time.horizon, _LONGEST_HORIZON) / _TYPICAL_HORIZON) / 2,
-        epochs=jnp.log1p(epochs(memory)) - math.log1p(_TYPICAL_EPOCHS),
+        epochs=jnp.log1p(_epochs(memory)) - math.log1p(_TYPICAL_EPOCHS),
         growth=jnp.tanh(jnp.log(size / first_size) / 2),
         started_small=2 * tensors.floor / first_size - 1,
         **own,
