@@ -10,6 +10,7 @@ from helpers import assert_close, random_theta, slow_except
 import metaopt
 from metaopt import baselines, learned
 from metaopt.baselines import registry
+from metaopt.learned.overflow import without_overflow
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -61,6 +62,26 @@ def test_operations_give_what_jax_gives(name):
     module(tensors := [torch.tensor(x), *(torch.tensor(np.zeros_like(y)) for y in expected)])
     assert_close([tensor.numpy() for tensor in tensors], [x, *expected], atol=1e-5)
     assert ("through_numpy" in module.code) == (name == "on the host")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_fused_operations_give_what_jax_gives(is_transposed):
+    def change(a, b, odd, sums):
+        doubled = 2 * a  # it is overwritten between its product and that product's sum
+        terms = doubled * b
+        sums = jnp.stack([jnp.sum((doubled + 1) ** 2), terms.sum(), jnp.sum(a * b.T)])
+        return {2: without_overflow(odd), 3: sums}
+
+    a, b = np.random.default_rng(0).normal(size=(2, 70, 70)).astype("float32")
+    odd = np.float32([0, -3, 1e15, 2e15, -1e30, np.inf, -np.inf, np.nan])
+    arrays = [a, b, odd, np.zeros(3, "float32")]
+    tensors = [torch.tensor(x.T.copy()).t() if is_transposed else torch.tensor(x) for x in arrays]
+    module = program.translate(change, list(map(program.Argument, arrays)), torch.device("cpu"))
+    module(tensors)
+    expected = change(*arrays)
+    np.testing.assert_array_equal(tensors[2], expected[2])
+    assert_close(tensors[3].numpy(), expected[3], rtol=1e-4)
+    assert "hardshrink" in module.code and ".sum(" not in module.code
 
 
 def test_no_argument_is_overwritten_while_it_is_still_needed():

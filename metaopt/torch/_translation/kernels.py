@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _LEAST_FOR_ONEDNN = 1 << 21  # multiplications
+_MOST_FOR_DOT = 1 << 22  # entries. BLAS adds them in sequence, so its error grows with their number.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
@@ -39,6 +40,16 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
         return parts[0][None] if len(parts) == 1 else torch.stack(parts)
     b = b if b.mT.is_contiguous() else b.contiguous()
     return torch.ops.mkldnn._linear_pointwise(a, b.mT, None, "none", [], "")
+
+
+def inner_product(a: Tensor, b: Tensor) -> Tensor:
+    """Returns the sum of `a * b`, without storing that if the two are laid out alike."""
+    if a.shape == b.shape and not torch.compiler.is_compiling() and a.numel() <= _MOST_FOR_DOT:
+        if a.is_contiguous() and b.is_contiguous():
+            return a.view(-1) @ b.view(-1)
+        if a.ndim > 1 and a.mT.is_contiguous() and b.mT.is_contiguous():
+            return a.mT.view(-1) @ b.mT.view(-1)
+    return (a * b).sum()
 
 
 def rounds_products(device: torch.device, dtype: torch.dtype) -> bool:

@@ -61,6 +61,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "complex": lambda node, x, y: torch.complex(x, y),
     "convert": lambda node, x: _convert(node, x),
     "select_n": lambda node, which, *cases: _select(node, which, cases),
+    "without_huge": lambda node, x: _without_huge(x, node.params["bound"]),
     "reduce_precision": lambda node, x: _reduce_precision(node, x),
 }
 REDUCTIONS = {
@@ -150,6 +151,10 @@ def _is_inexact(node: Node) -> bool:
 
 def _round_away(x: Value) -> Value:
     return x.trunc() + torch.where(x.frac().abs() >= 0.5, x.sign(), 0)
+
+
+def _without_huge(x: Value, bound: float) -> Value:
+    return x.hardshrink(bound).nan_to_num_(0, 0, 0).neg_().add_(x)
 
 
 def _convert(node: Node, x: Value) -> Value:

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from metaopt._cpu import route
 from metaopt.torch._translation import graph, jaxprs, kernels, operations, ordering, ranks
+from metaopt.torch._translation.fusion import fused, inner_products
 from metaopt.torch._translation.graph import Node, Place
 from metaopt.torch._translation.operations import Value
 from metaopt.torch._translation.unstacking import unstack
@@ -57,7 +58,7 @@ def translate(
         for index, value in zip(sorted(results), jaxprs.read(jaxpr, inputs), strict=True)
         if value is not inputs[index] and value.size
     ]
-    writes = ordering.recompute(unstack(_fused(writes), 0 if team else _WORTH_UNSTACKING))
+    writes = ordering.recompute(unstack(fused(writes), 0 if team else _WORTH_UNSTACKING))
     writes = [x.but(inputs=[x.inputs[0], _own(x.inputs[1])]) for x in _deduplicated(writes)]
     if team is None:
         return _Writer(ordering.order(writes, None), device).module([])
@@ -71,21 +72,6 @@ def _own(node: Node) -> Node:
     if graph.storage(node).op not in graph.BUFFERS:
         return node
     return Node("copy", [node], node.shape, node.dtype, is_elementwise=True)
-
-
-def _fused(outputs: Sequence[Node]) -> list[Node]:
-    """Turns `a + b * c` into one operation, if nothing else reads the product."""
-    uses = collections.Counter([*outputs, *(x for n in graph.ordered(outputs) for x in n.inputs)])
-
-    def fuse(node: Node, xs: list[Node]) -> Node:
-        if node.op == "add" and node.dtype.is_floating_point:
-            for side in 1, 0:
-                term = xs[side]
-                if term.op == "mul" and term.shape == node.shape and uses[node.inputs[side]] == 1:
-                    return node.but(op="addcmul", inputs=[xs[1 - side], *term.inputs])
-        return node.but(inputs=xs)
-
-    return graph.rewritten(outputs, fuse)
 
 
 def _deduplicated(outputs: Sequence[Node]) -> list[Node]:
@@ -111,7 +97,7 @@ def _subprogram(jaxpr: Any, device: torch.device) -> fx.GraphModule:
     """Translates a branch, or the body of a loop, into a module that returns its results."""
     variables = getattr(jaxpr, "jaxpr", jaxpr).invars
     inputs = [jaxprs.variable(x.aval, index=index) for index, x in enumerate(variables)]
-    results = list(map(_own, _fused(jaxprs.read(jaxpr, inputs))))
+    results = list(map(_own, fused(jaxprs.read(jaxpr, inputs))))
     return _Writer(graph.ordered(results), device).module(results)
 
 
@@ -182,9 +168,14 @@ class _Writer:
                 self._bound_for |= dict.fromkeys(self._chain(argument, value), argument)
         tensors: Value = self._tracer.proxy(self._graph.placeholder("tensors"))
         values: dict[Node, Value] = {}
+        sums = inner_products(self._order, self._uses)
         for node in self._order:
             xs = [values[x] for x in node.inputs]
-            if node.op == "input":
+            if node in sums:  # its factors may be overwritten before the sum's turn
+                values[node] = self.call(kernels.inner_product, xs[0], xs[-1])
+            elif node.op == "reduce" and node.inputs[0] in sums:
+                values[node] = xs[0].reshape(node.shape)
+            elif node.op == "input":
                 values[node] = tensors[node.params["index"]]
             elif node.op == "constant":
                 values[node] = self.constant(node.params["value"], node.dtype)
