@@ -117,7 +117,7 @@ def _momentum(start: float, low: float = 0.0) -> Interval:
 
 
 def _second_moment(start: float) -> Interval:
-    return Interval(0.5 if start > 0.5 else 0.0, 0.9999, is_decay=True, start=start)
+    return Interval(0.0, 0.9999, is_decay=True, start=start)
 
 
 def for_options(defaults: Mapping[str, Any]) -> dict[str, Range | Choice]:
