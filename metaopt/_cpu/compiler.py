@@ -28,6 +28,7 @@ def compiler_options(
         return {}
     # Level 3 unrolls more, and its code is both slower and slower to make.
     options: dict[str, Any] = {"xla_backend_optimization_level": 1 if compile_quickly else 2}
+    options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits, even with AVX-512
     if busy_devices >= cores():  # no core is free to share a loop with
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     if compile_quickly:

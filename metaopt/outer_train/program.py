@@ -71,13 +71,11 @@ class Program:
         Program(problem, Mesh(devices=gpus)).trace().lower().compile()
     """
 
-    def __init__(self, problem: Problem, mesh: Mesh, feeders: list[Feeder] | None = None) -> None:
+    def __init__(self, problem: Problem, mesh: Mesh) -> None:
         self.problem, self.mesh = problem, mesh
         default = 1 if mesh.on_cpu else _ACCELERATOR_STEPS_PER_DISPATCH
         self._steps_per_dispatch = problem.recipe.steps_per_dispatch or default
-        self.feeders = feeders or [
-            Feeder(p.family, mesh, p.estimator.window) for p in problem.parts
-        ]
+        self.feeders = [Feeder(p.family, mesh, p.estimator.window) for p in problem.parts]
         self._streams = [StreamDigest(family) for family in problem.families]
         self._first_arguments = problem.first_theta, np.int32(problem.recipe.seed)
         self._first_state = mesh.jit(

@@ -108,8 +108,8 @@ def train(
             folders.check(path, problem.recipe)
         with compiling(mesh, program.check_memory) as compiler:
             evaluator.compile(compiler)
-        evaluator.problem = problem = budget.with_method(problem, evaluator)
-        program = Program(problem, mesh, program.feeders)
+        # The method changes no compiled program, and no state.
+        program.problem = evaluator.problem = problem = budget.with_method(problem, evaluator)
     with folders.claim(path, program) as folder:
         if progress:
             description.show([*folder.descriptions, _plan(problem)])
