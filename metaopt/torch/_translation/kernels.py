@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 _LEAST_FOR_ONEDNN = 1 << 21  # multiplications
-_MOST_FOR_DOT = 1 << 22  # entries. BLAS adds them in sequence, so its error grows with their number.
+# BLAS adds a dot product's entries in sequence, so its error grows with their number.
+_MOST_FOR_DOT = 1 << 22
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
