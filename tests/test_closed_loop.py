@@ -136,18 +136,18 @@ def test_overshooting_lowers_only_a_small_limit_and_only_by_a_factor_of_e():
         assert_close(first - limit.present, np.float32(fall))
 
 
-def regularisation(levels, epochs, coherence=0.0):
+def regularisation(levels, epochs, coherence=0.0, parameters=10**5):
     """Feeds the loop a run whose log gradient takes these values."""
     levels, horizon = np.float32(levels), jnp.float32(len(levels))
-    falls = np.cumsum(levels) / np.arange(1, len(levels) + 1, dtype="float32") - levels
 
     def step(memorising, given):
-        iteration, level, fall = given
-        signs = Signs(fall, *jnp.float32([0, coherence, 0, 2, 0]))
+        iteration, level = given
+        signs = Signs(*jnp.float32([0, coherence, 0, 2, 0]))
         return memorising.after(level, signs, Time.of(iteration, horizon)), None
 
-    given = np.arange(len(levels), dtype="float32"), levels, falls
-    return jax.lax.scan(step, Memorising.start(), given)[0].regularisation(jnp.float32(epochs))
+    given = np.arange(len(levels), dtype="float32"), levels
+    found = jax.lax.scan(step, Memorising.start(), given)[0]
+    return found.regularisation(jnp.float32(epochs), parameters / horizon)
 
 
 PROGRESS = np.linspace(0, 1, 300)
@@ -163,7 +163,7 @@ RISING, SETTLING, FALLING = PROGRESS, 3 * np.exp(-20 * PROGRESS), -4 * PROGRESS
         (FALLING, 1, 0, 0),  # one pass cannot memorise
         (FALLING, 20, -1, 0),  # this is a fit without noise
         (SETTLING, 0, 0, 0),  # any regression's gradient falls at first
-        (SETTLING, 20, 0, 1),
+        (3 * np.exp(-100 * PROGRESS), 20, 0, 0),  # and many epochs do not hold that against it
         (RISING, 20, 0, 0),  # many epochs alone prove nothing
     ],
 )
@@ -171,6 +171,51 @@ def test_regularisation_needs_a_sign_and_fewer_epochs_need_a_stronger_one(
     levels, epochs, coherence, expected
 ):
     assert regularisation(levels, epochs, coherence) == pytest.approx(expected, abs=0.1)
+
+
+def test_many_epochs_ask_for_no_more_regularisation_in_a_model_too_small_to_memorise():
+    """An epoch has 15 batches."""
+    slowly = -PROGRESS
+    assert regularisation(slowly, 20, parameters=15 * 16) == 0
+    assert regularisation(slowly, 20, parameters=15 * 64) > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("width", "rows", "noise", "steps", "most"),
+    [(32, 640, 0.05, 400, 1.05), (32, 3200, 0.05, 2000, 1.05), (128, 300, 0.5, 600, 0.85)],
+)
+def test_the_true_epochs_spare_a_precise_fit_and_help_one_that_overfits(
+    width, rows, noise, steps, most
+):
+    def network(w, x):
+        return jnp.tanh(x @ w["first"]) @ w["proj"]
+
+    @jax.jit
+    def validation_loss(epochs, seed):
+        keys, opt = jax.random.split(jax.random.key(seed), 4), metaopt.pretrained()
+        x, error = jnp.split(jax.random.normal(keys[0], (rows + 4096, 12)), [8], 1)
+        y = network(fresh(1), x) + noise * error
+
+        def loss_on(w, chosen):
+            return jnp.mean((network(w, x[chosen]) - y[chosen]) ** 2)
+
+        def step(index, state):
+            batch = jax.random.randint(jax.random.fold_in(keys[1], index), (32,), 0, rows)
+            return opt.update(state, jax.grad(loss_on)(state.params, batch))
+
+        params = {
+            "first": jax.random.normal(keys[2], (8, width)) / 8**0.5,
+            "proj": jax.random.normal(keys[3], (width, 4)) / width**0.5,
+        }
+        first = opt.init(params, num_steps=steps, facts=Facts(epochs, np.nan))
+        return loss_on(jax.lax.fori_loop(0, steps, step, first).params, slice(rows, None))
+
+    stated, unstated = (
+        np.mean([validation_loss(epochs, seed) for seed in range(4)])
+        for epochs in (32 * steps / rows, np.nan)
+    )
+    assert stated < most * unstated
 
 
 def test_an_open_ended_run_is_schedule_free(monkeypatch):
@@ -233,15 +278,12 @@ def pinned_path(**hints):
 
 
 PINNED = [
-    ({}, [-0.2, -8.456, -2.3908, -4.0281, -0.3214, -14.3752, -5.1906, -7.9459]),
+    ({}, [-0.17, -7.2411, -2.1349, -3.4623, -0.2728, -12.439, -4.6701, -6.8987]),
     (
         {"epochs": 20, "fine_tuning": False},
-        [-1.7525, -33.7717, -7.2587, -10.182, -1.9617, -33.3547, -8.3606, -10.6469],
+        [-1.5211, -28.4343, -7.0795, -9.7941, -1.6661, -32.7322, -8.7049, -11.8783],
     ),
-    (
-        {"fine_tuning": True},
-        [-0.1212, -5.5603, -1.4426, -2.7125, -0.216, -10.5537, -3.8499, -5.9139],
-    ),
+    ({"fine_tuning": True}, [-0.1052, -4.86, -1.3144, -2.3799, -0.1857, -9.2082, -3.4685, -5.1556]),
 ]
 
 

@@ -45,6 +45,7 @@ _AVERAGE_POWER = 6  # the average weighs step t by t^5, and trails a steady drif
 _USUAL_ALPHA, _LEAST_ALPHA_BY_HORIZON = 1 / (1 + math.e), 80  # of the momentum
 _USUAL_SIZES = 0.04, 4.0  # of a model's matrices, as multiples of their `floor`
 _OPEN_HORIZON, _LEAST_OPEN_HORIZON, _OPEN_PROGRESS = 6, 100, 1 / 3
+_SHORT_HORIZON = 200
 _REWARMING = 0.2  # as a share of the declared steps
 _INTERPOLATION = 0.55  # the beta of the schedule-free form
 
@@ -75,8 +76,6 @@ class Trends(NamedTuple):
     """The `last_decrease`."""
     coherence: jax.Array
     """The mean coherence, from -1 to 1. It is negative if successive gradients are opposed."""
-    fall: jax.Array
-    """The mean of the log of the gradient's usual RMS over its present one."""
     radial_slope: jax.Array
     """The mean radial slope. It is -2 if the loss always asks for larger weights."""
 
@@ -128,6 +127,7 @@ class ByFeedback(Controller):
         averaged = jnp.where(is_open, schedule, 0) * (1 - evidence.is_exact)
 
         o = _with_the_loops(self._outputs(theta, tensors, x, evidence), x, evidence, time, averaged)
+        o = _by_length(o, evidence, jnp.where(is_open, 1, time.horizon))
         o = _by_shape(o, tensors, 1 - jnp.asarray(evidence.is_exact))
         log_limit = loops.limit.present + evidence.regularisation * (1 - evidence.is_trained)
         warm_up = -jnp.expm1(-time.step / 2)
@@ -211,7 +211,6 @@ def _followed(
         slope=sums.gradient_by_lag.sum(),
         decrease=loops.last_decrease,
         coherence=jnp.clip(shares @ memory.coherence, -1, 1),
-        fall=shares @ memory.gradient_fall(tensors),
         radial_slope=jnp.asarray(x.model_radial_slope),
     )
     # Under `vmap`, XLA's GPU compiler fails if it may fuse these sums with their stack.
@@ -227,17 +226,16 @@ def _followed(
     level_alpha = jnp.maximum(alpha, 1 / jnp.maximum(memory.gradients.max(), 1))
     level += level_alpha * (shares @ memory.log_power(tensors) / 2 - level)
     growth = shares @ jnp.asarray(x.growth)
-    signs = Signs(
-        trends.fall, trends.radial_slope, trends.coherence, growth, overshoot, limit.is_small
-    )
+    signs = Signs(trends.radial_slope, trends.coherence, growth, overshoot, limit.is_small)
     memorising = loops.memorising.after(level, signs, time)
+    parameters = jnp.where(memory.gradients > 0, tensors.entries, 0).sum()
 
     return loops._replace(limit=limit, trends=averages, memorising=memorising), Evidence(
         overshoot=jnp.tanh(overshoot / 2),
         is_trained=limit.is_small,
         oscillation=ramp(-trends.coherence, 0.1, 0.35),
         is_exact=ramp(-trends.coherence, 0.4, 0.9),
-        regularisation=memorising.regularisation(memory.epochs),
+        regularisation=memorising.regularisation(memory.epochs, parameters / time.horizon),
     )
 
 
@@ -267,6 +265,16 @@ def _with_the_loops(
         damping=o.damping + 1.5 * regularisation,
         post_whitening=o.post_whitening + 0.6 - 1.5 * of_fresh,
     )
+
+
+def _by_length(o: Outputs, evidence: Evidence, horizon: jax.Array) -> Outputs:
+    """Raises the rate of a long run from scratch. The best rate falls as horizon^-0.35, not ^-0.5.
+
+    The exponent is that of the Marin project's fit. Regularisation has raised the rate already.
+    """
+    raised = jnp.clip(0.15 * jnp.log(horizon / _SHORT_HORIZON), 0, 0.5)
+    applies = (1 - jnp.asarray(evidence.is_trained)) * (1 - jnp.asarray(evidence.regularisation))
+    return o._replace(log_rate=o.log_rate + applies * raised)
 
 
 def _by_shape(o: Outputs, tensors: Tensors, is_noisy: jax.Array) -> Outputs:
