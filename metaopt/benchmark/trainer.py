@@ -68,7 +68,7 @@ class Trainer:
         self._workload, self._mesh, self._candidate = workload, workload.mesh, candidate
         self._example = {name: np.float32(candidate.middle()[name]) for name in tuned_names}
         self._start_all = workload.over_runs(self._start)
-        self._advance_all = workload.over_runs(self._advance, donate=True)
+        self._advance_all = workload.over_runs(self._advance, trains=True)
         self._programs: dict[tuple[int, int], jax.stages.Compiled] = {}
         common = candidate.theta, np.zeros(2, np.int32)
         run = self._example, np.int32(0), workload.shapes

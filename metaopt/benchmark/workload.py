@@ -77,6 +77,7 @@ class Workload:
             self.task = copy.copy(self.task)
             object.__setattr__(self.task, "layout", family.layout or Layout())  # it may be frozen
         self.settings, self.mesh, self.feeder = settings, mesh, Feeder(family, mesh)
+        self._quick_options = mesh.compiler_options(compile_quickly=True, few_loops=True)
         self.key_shape = jax.eval_shape(jax.random.key, 0)
         self.shapes: Weights = jax.eval_shape(self.task.init, self.key_shape)
         self.parameters = trees.size(self.shapes[0])
@@ -125,9 +126,12 @@ class Workload:
         return counted + _OPERATIONS_A_PARAMETER * self.parameters + _OPERATIONS_A_CALL
 
     def over_runs(
-        self, function: Callable[[Tree, Tree], Tree], donate: bool = False
+        self, function: Callable[[Tree, Tree], Tree], trains: bool = False
     ) -> jax.stages.Wrapped:
-        """Maps `function(common, run)` over runs, and splits the runs over the devices."""
+        """Maps `function(common, run)` over runs, and splits the runs over the devices.
+
+        A program that `trains` overwrites its runs. Any other runs seldom, and is compiled quickly.
+        """
 
         def on_device(common: Tree, runs: Tree) -> Tree:
             if self.mesh.on_cpu or len(jax.tree.leaves(runs)[0]) > 1:
@@ -138,9 +142,9 @@ class Workload:
 
         return jax.jit(
             self.mesh.per_device(on_device),
-            donate_argnums=(1,) if donate else (),
+            donate_argnums=(1,) if trains else (),
             out_shardings=self.mesh.sharded,
-            compiler_options=self.mesh.compiler_options(),
+            compiler_options=self.mesh.compiler_options() if trains else self._quick_options,
         )
 
     def counts(self, *numbers: int) -> Counts:
@@ -240,7 +244,8 @@ class Workload:
     @functools.cached_property
     def batches(self) -> Tree:
         """The fixed batches, indexed by split and then by number."""
-        return self.mesh.replicate(jax.jit(self._draw_batches)(self.family.data))
+        draw = jax.jit(self._draw_batches, compiler_options=self._quick_options)
+        return self.mesh.replicate(draw(self.family.data))
 
     def _draw_batches(self, data: Tree) -> Tree:
         shape = len(self.family.splits), self.settings.eval_batches

@@ -40,9 +40,10 @@ class Compiler:
     def episode_options(self, problem: Problem, every_step: bool = False) -> dict[str, object]:
         """Chooses the options for a program that runs one family's episodes."""
         is_much_used = every_step and problem.recipe.decay_steps >= _LONG_RUN
+        few_loops = getattr(problem.architecture, "mostly_products", False)
         return self._mesh.compiler_options(
-            compile_quickly=len(problem.parts) >= _SUITE_SIZE and not is_much_used,
-            few_loops=getattr(problem.architecture, "mostly_products", False),
+            compile_quickly=len(problem.parts) >= _SUITE_SIZE and (few_loops or not is_much_used),
+            few_loops=few_loops and not is_much_used,
             busy_devices=len(self._mesh.local_devices),
         )
 
