@@ -1,52 +1,46 @@
-"""Shows where a mode of `time_metaopt.py` spends its kernels' time on a CPU.
+"""Shows where an outer step of PES spends a CPU's time. It needs Linux's `perf`.
 
-    python scripts/profile_kernels.py update mlp 32
-    python scripts/profile_kernels.py outer_step celo2 teacher_mlp
+    python scripts/profile_kernels.py adafac_mlp:hidden_size=4 fashion8_mlp32
 
-Tracing costs about a microsecond a kernel, so it overstates the smallest ones. The trace of a whole
-training run does not fit in memory, so take `outer_step` in place of `pes` or `quick`.
+It samples the running program. JAX's own tracer costs more than a small kernel does, so it would
+overstate the cheapest ones.
 """
 
-import collections
+import os
 import re
+import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-import jax
 import time_metaopt
 
-# The first that matches a kernel's name.
+# A sample counts as the first kind that matches its library or its symbol.
 KINDS = {
-    "control flow, counted in its kernels": r"^(while|call|cond)",
-    "library products and sums": r"^(ynn|dot)",
-    "decompositions": r"^(eigh|custom-call)",
-    "copies and stacking": r"copy|concatenate|stack|gather|slice_fusion",
-    "elementwise loops": "",
+    "matrix products": r"ynn::dot_|gemm",
+    "elementwise loops and sums": r"\[JIT\]|ynn::\w+_(avx|sse|neon)",
+    "copies": r"memmove|memcpy|CopyThunk",
+    "calling the kernels": "",
 }
+SECONDS = 3
 
 
-def main(mode: str, *arguments: str) -> None:
-    if mode != "update":
-        time_metaopt.devices.configure()
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
+def main(optimizer: str, task: str) -> None:
+    advance, _ = time_metaopt.compiled_outer_step(
+        optimizer=optimizer, tasks=task, pairs=16, window=50
+    )
     with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            time_metaopt.MODES[mode](*arguments)
-        (path,) = Path(folder).rglob("*.xplane.pb")
-        profile = jax.profiler.ProfileData.from_file(str(path))
-    by_name: dict[str, float] = collections.defaultdict(float)
-    for plane in profile.planes:
-        for event in (event for line in plane.lines for event in line.events):
-            if event.name in by_name or "hlo_op" in dict(event.stats):
-                by_name[event.name] += event.duration_ns
-    by_kind = dict.fromkeys(KINDS, 0.0)
-    for name, duration in by_name.items():
-        by_kind[next(kind for kind, text in KINDS.items() if re.search(text, name))] += duration
-    kernels = list(by_kind.items())[1:]
-    for kind, duration in kernels:
-        print(f"{duration / sum(total for _, total in kernels):5.0%}  {kind}")
+        record = f"perf record -q -o samples -e cpu-clock --pid {os.getpid()} sleep {SECONDS}"
+        with subprocess.Popen(record.split(), cwd=folder) as sampler:
+            while sampler.poll() is None:
+                advance()
+        report = "perf report -q -i samples --stdio --fields sample,dso,symbol"
+        lines = subprocess.check_output(report.split(), cwd=folder, text=True).splitlines()
+    samples = dict.fromkeys(KINDS, 0)
+    for line in filter(None, lines):
+        kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, line))
+        samples[kind] += int(line.split()[0])
+    for kind, count in samples.items():
+        print(f"{count / sum(samples.values()):5.0%}  {kind}")
 
 
 if __name__ == "__main__":

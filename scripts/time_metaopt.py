@@ -86,23 +86,18 @@ def quick(name: str) -> Figures:
     return _train(f"--optimizer {name} --tasks quick --pairs 8")
 
 
-def _outer_step(**settings: Any) -> tuple[Callable[[], Any], int]:
+def compiled_outer_step(**settings: Any) -> tuple[Callable[[], Any], int]:
     """One compiled outer step of PES on one task, and its memory: state and scratch."""
     mesh = Mesh()
     built = problem.build(None, settings | _PES)
     shared, (particles,) = jax.jit(lambda: step.first_state(built, mesh, None, jnp.int32(0)))()
     shared, particles = mesh.replicate(shared), mesh.shard(particles)
     arguments = shared, mesh.replicate(built.families[0].data), particles
-    compiled = jax.jit(functools.partial(step.advance, built, mesh, 0)).lower(*arguments).compile()
+    lowered = jax.jit(functools.partial(step.advance, built, mesh, 0)).lower(*arguments)
+    compiled = lowered.compile(mesh.compiler_options())
     report: Any = compiled.memory_analysis()
     memory = trees.nbytes(particles) + mesh.size * report.temp_size_in_bytes
     return lambda: jax.block_until_ready(compiled(*arguments)), memory
-
-
-def outer_step(optimizer: str, task: str) -> Figures:
-    """Short enough for `profile_kernels.py`."""
-    advance, _ = _outer_step(optimizer=optimizer, tasks=task, pairs=2, window=50)
-    return {"outer_step_s": min(timeit.repeat(advance, number=1, repeat=5))}
 
 
 def scaling() -> Figures:
@@ -112,7 +107,7 @@ def scaling() -> Figures:
     small = {"optimizer": "mlp", "tasks": "fashion8_mlp32", "pairs": mesh.padded(2), "window": 20}
 
     def measure(**changes: Any) -> np.ndarray:
-        advance, memory = _outer_step(**small | changes)
+        advance, memory = compiled_outer_step(**small | changes)
         return np.array([np.median(timeit.repeat(advance, number=1, repeat=12)), memory])
 
     base, figures = measure(), {}
@@ -278,7 +273,6 @@ def machine() -> dict[str, Any]:
 MODES: dict[str, Callable[..., Figures]] = {
     "pes": pes,
     "quick": quick,
-    "outer_step": outer_step,
     "scaling": scaling,
     "update": update,
     "step_ratio": step_ratio,
