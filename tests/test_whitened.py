@@ -123,8 +123,9 @@ def test_the_scale_of_the_loss_changes_no_step():
     assert_close(*paths, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("build", [untrained, learned.pretrained])
-def test_it_solves_a_noise_free_problem_of_rank_one(build):
+@pytest.mark.parametrize(("build", "most"), [(untrained, 1e-8), (learned.pretrained, 1e-7)])
+def test_it_solves_a_noise_free_problem_of_rank_one(build, most):
+    """The last steps set the floor, and version 3's are longer."""
     rng, optimizer = np.random.default_rng(0), build()
     solution = np.float32(rng.normal(size=(32, 1)) * rng.normal(size=32) / 32**0.5)
 
@@ -134,8 +135,7 @@ def test_it_solves_a_noise_free_problem_of_rank_one(build):
 
     start = optimizer.init(random_tree({"w": (32, 32)})["w"] / 32**0.5, num_steps=1000)
     end = jax.lax.scan(step, start, jax.random.split(KEY, 1000))[0].params
-    # The floor is the square of the last steps, which is about 1e-8 of the solution's.
-    assert np.sum((end - solution) ** 2) < 1e-7 * np.sum(solution**2)
+    assert np.sum((end - solution) ** 2) < most * np.sum(solution**2)
 
 
 @pytest.mark.parametrize("epochs", [30, 200])

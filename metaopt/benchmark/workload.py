@@ -130,7 +130,7 @@ class Workload:
     ) -> jax.stages.Wrapped:
         """Maps `function(common, run)` over runs, and splits the runs over the devices.
 
-        A program that `trains` overwrites its runs. Any other runs seldom, and is compiled quickly.
+        A program that `trains` overwrites its runs. The others are compiled for seldom use.
         """
 
         def on_device(common: Tree, runs: Tree) -> Tree:
