@@ -13,6 +13,7 @@ from test_every_optimizer import ARCHITECTURES, EVERY, build
 
 from metaopt import Layout, baselines, learned, pretrained
 from metaopt._rules import precision
+from metaopt._rules.newton_schulz import orthogonalize_whitened
 from metaopt._util import trees
 from metaopt.baselines import registry
 
@@ -163,7 +164,7 @@ def test_the_emulation_rounds_every_product_that_does_not_ask_for_precision():
 
 
 MATRIX_RULES = ["muon", "normuon", "shampoo", "soap", "kl_shampoo", "splus"]
-WITH_PRODUCTS = [*MATRIX_RULES, *ARCHITECTURES, "pretrained@1", "pretrained@2"]
+WITH_PRODUCTS = [*MATRIX_RULES, *ARCHITECTURES, *(f"pretrained@{n}" for n in (1, 2, 3))]
 
 
 @pytest.mark.parametrize("name", [name for name in EVERY if name not in WITH_PRODUCTS])
@@ -193,6 +194,17 @@ def test_training_ends_as_well_with_the_products_of_a_tpu_and_of_tf32(name):
     for kind in MANTISSA_BITS:
         rounded = final_loss(optimizer, with_rounded_products(update, kind), steps, seeds)
         assert rounded < allowed * exact, kind
+
+
+@pytest.mark.parametrize("least", [0.05, 1e-4])
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_wide_matrix_is_orthogonalised_as_well_with_rounded_products(least, steps):
+    """Its second step reads the first one's Gram matrix, whose small eigenvalues round away."""
+    left, _, right = np.linalg.svd(random_tree({"x": (32, 128)})["x"], full_matrices=False)
+    matrix = np.float32(left * np.geomspace(1, least, 32) @ right)
+    exact = functools.partial(orthogonalize_whitened, steps=steps)
+    error = with_rounded_products(exact, "bfloat16")(matrix) - exact(matrix)
+    assert 0 < np.linalg.norm(error) < 0.06 * np.linalg.norm(exact(matrix))
 
 
 @pytest.mark.slow

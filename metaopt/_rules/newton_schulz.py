@@ -41,21 +41,30 @@ def orthogonalize_whitened(
     """
     if len(matrix) > matrix.shape[1]:
         return orthogonalize_whitened(matrix.T, steps, input_scale).T
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    for step, (linear, cubic, quintic) in enumerate((*_MINIMAX, *[_POLISH] * steps)[:steps]):
-        gram = matrix @ matrix.T
-        gram, square, scale = (gram, gram @ gram, 1.0) if step else _normalized_powers(gram)
-        if input_scale is not None and not step:
-            gram, square = input_scale**2 * gram, input_scale**4 * square
-            scale = input_scale * scale
-        matrix = (scale * (linear * identity + cubic * gram + quintic * square)) @ matrix
-    return matrix
-
-
-def _normalized_powers(gram: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the Gram matrix of the scaled matrix, its square, and the scale."""
+    first, *later = (*_MINIMAX, *[_POLISH] * steps)[:steps]
+    gram = matrix @ matrix.T
     length = jnp.trace(gram) + 1e-16
     gram = gram / length  # Otherwise its fourth power could overflow
     square = gram @ gram
-    bound = (jnp.sum(square * square) + 1e-16) ** -0.25
-    return bound * gram, bound**2 * square, jnp.sqrt(bound / length)
+    scale = (jnp.sum(square * square) + 1e-16) ** -0.125
+    factor = _factor(first, gram, square, scale if input_scale is None else input_scale * scale)
+    if later and matrix.shape[1] >= 2 * len(matrix):
+        # The second step needs only small products. A third would compound their rounding.
+        gram = factor @ gram @ factor
+        factor = _factor(later.pop(0), gram, gram @ gram) @ factor
+    matrix = (factor * jax.lax.rsqrt(length)) @ matrix
+    for coefficients in later:
+        gram = matrix @ matrix.T
+        matrix = _factor(coefficients, gram, gram @ gram) @ matrix
+    return matrix
+
+
+def _factor(
+    coefficients: tuple[float, float, float],
+    gram: jax.Array,
+    square: jax.Array,
+    scale: jax.Array | float = 1.0,
+) -> jax.Array:
+    """Returns the Q for which Q X is one step from `scale` X, given X X' and its square."""
+    linear, cubic, quintic = (c * scale**n for c, n in zip(coefficients, (1, 3, 5), strict=True))
+    return linear * jnp.eye(len(gram), dtype=gram.dtype) + cubic * gram + quintic * square
