@@ -2,12 +2,15 @@
 
 The model is a transformer of 10M parameters with fixed gradients. The JAX update is jitted, and
 donates its parameters and state. Muon is `torch.optim.Muon` on the hidden matrices, with AdamW on
-the rest. Peak memory is what PyTorch allocates for an optimizer's state and two steps.
+the rest. It multiplies in bfloat16, which some CPUs do much faster than float32 and others much
+slower, so it is timed in float32 too. Peak memory is what PyTorch allocates for an optimizer's
+state and two steps.
 """
 
 import statistics
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +63,10 @@ def muon_step(model: nn.Module) -> Step:
     return lambda: (muon.step(), adamw.step())
 
 
+def in_float32(step: Step) -> Step:
+    return mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.float)(step)
+
+
 def peak_bytes(step: Step) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
@@ -76,6 +83,7 @@ def main(
     layers: int = 10,
     width: int = 256,
     cpu_time: bool = False,
+    bfloat16: bool = True,
 ) -> None:
     """Prints the first step's time, each side's median time, their ratios, and the peak memory.
 
@@ -86,6 +94,7 @@ def main(
         layers: The transformer's blocks, of 12 tensors each.
         width: The transformer's width.
         cpu_time: Count the process's CPU time, which a busy machine disturbs less.
+        bfloat16: Time Muon in bfloat16 too. A CPU that emulates that needs many seconds a step.
     """
     clock = time.process_time if cpu_time else time.perf_counter
     torch.manual_seed(0)
@@ -94,7 +103,9 @@ def main(
     sides = {"PyTorch": native_step(model, opt)}
     sides["PyTorch"]()
     print(f"First step: {clock() - start:.1f} s")
-    sides |= {"JAX": jax_step(model, opt), "Muon": muon_step(model)}
+    sides |= {"JAX": jax_step(model, opt), "Muon in float32": in_float32(muon_step(model))}
+    if bfloat16:
+        sides["Muon"] = muon_step(model)
     for step in [*sides.values()] * 2:
         step()
     seconds: dict[str, list[float]] = {name: [] for name in sides}

@@ -96,7 +96,8 @@ def test_no_argument_is_overwritten_while_it_is_still_needed():
 
 
 @pytest.mark.parametrize("batch", [(), (1,), (3,)])
-def test_the_cpus_product_is_the_plain_one_in_any_memory_layout(batch):
+def test_the_cpus_product_is_the_plain_one_in_any_memory_layout(batch, monkeypatch):
+    monkeypatch.setattr(kernels, "_PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
     square, wide = torch.randn(*batch, 128, 128), torch.randn(*batch, 128, 200)
     for a, b in (
         (square, wide),

@@ -12,8 +12,11 @@ from torch import Tensor
 _LEAST_FOR_ONEDNN = 1 << 21  # multiplications
 # BLAS adds a dot product's entries in sequence, so its error grows with their number.
 _MOST_FOR_DOT = 1 << 22
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
+# PyTorch's default product does not use AVX-512 on AMD's processors, and oneDNN's does.
+_PREFERS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 
 
@@ -30,9 +33,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    """A CPU takes oneDNN's product, since PyTorch's default is half as fast on AMD's processors."""
     is_large = a.shape[-2] * a.shape[-1] * b.shape[-1] >= _LEAST_FOR_ONEDNN and a.numel() > 0
-    if not (is_large and _HAS_ONEDNN and a.is_cpu and a.dtype == torch.float32):
+    if not (is_large and _PREFERS_ONEDNN and a.is_cpu and a.dtype == torch.float32):
         return a @ b
     if torch.compiler.is_compiling() or type(a) is not Tensor:
         return a @ b
