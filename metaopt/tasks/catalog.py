@@ -218,7 +218,7 @@ PARAMETERS = {
     "ladder_width_128": 410_240, "ladder_width_256": 1_606_912, "ladder_depth_1": 57_536,
     "ladder_depth_4": 205_376, "ladder_depth_8": 402_496, "ladder_batch_2": 106_816,
     "ladder_batch_32": 106_816, "ladder_batch_128": 106_816, "ladder_steps_100": 106_816,
-    "ladder_steps_300": 106_816, "ladder_steps_3000": 106_816, "ladder_steps_10000": 106_816,
+    "ladder_steps_2000": 106_816, "ladder_steps_10000": 106_816,
     "distilbert_full": 66_616_890, "distilgpt2_full": 81_150_720, "shakespeare_nanogpt": 804_096,
     "mnist1d_linear": 410, "mnist1d_mlp": 15_210, "mnist1d_cnn": 5_210, "mnist1d_gru": 5_134,
     "fashion_convnet": 824_458, "mnist_autoencoder": 2_837_314, "cifar10_resnet": 3_326_026,

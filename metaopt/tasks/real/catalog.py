@@ -375,7 +375,7 @@ _CENTRE = NanoGPT(
     head_size=16,
     depth=2,
     batch_size=8,
-    num_steps=1000,
+    num_steps=500,
     axes=("width", "depth", "batch", "steps"),
 )
 _rung = partial(dataclasses.replace, _CENTRE)
@@ -384,7 +384,7 @@ _LADDER = {
     **{f"ladder_width_{n}": _rung(size=n, axes=("width",)) for n in (16, 32, 128, 256)},
     **{f"ladder_depth_{n}": _rung(depth=n, axes=("depth",)) for n in (1, 4, 8)},
     **{f"ladder_batch_{n}": _rung(batch_size=n, axes=("batch",)) for n in (2, 32, 128)},
-    **{f"ladder_steps_{n}": _rung(num_steps=n, axes=("steps",)) for n in (100, 300, 3000, 10_000)},
+    **{f"ladder_steps_{n}": _rung(num_steps=n, axes=("steps",)) for n in (100, 2000, 10_000)},
 }
 
 _LARGE_FINE_TUNING = {
