@@ -99,3 +99,24 @@ def test_by_default_memorising_noise_wins_nothing(capsys):
     shown = capsys.readouterr().out
     assert "valid loss" in shown and "on test data" in shown
     assert benchmark.Results.read(".").standing("slow").gap.ratio == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("change", "kept_as"),
+    [
+        ({"tasks": "ackley"}, "unfinished.json"),
+        ({"steps": 3}, "earlier/unfinished-*.json"),
+        ({"seeds": 2}, "earlier/unfinished-*.json"),
+    ],
+)
+def test_another_benchmark_loses_nothing_of_a_stopped_one(change, kept_as, monkeypatch):
+    settings = QUICK | {"tasks": "quadratic", "max_budget": 1}
+    stopped = benchmark.run(**settings, out="first").cell(SGD, "quadratic").outcome
+    Path("out").mkdir()
+    shutil.copy("first/results.json", "out/unfinished.json")
+    benchmark.run(**settings | change, out="out")
+    (kept,) = Path("out").rglob("unfinished*")
+    assert kept.match(f"out/{kept_as}")
+    monkeypatch.delattr(Trainer, "train")
+    again = benchmark.run(**settings, reuse=[kept], out="again")
+    assert again.cell(SGD, "quadratic").outcome == stopped

@@ -124,7 +124,7 @@ def run(
         results = Results(record, everyone)
         if kept.folder:
             export.write(results, kept.folder)
-            kept.folder.remove(store.UNFINISHED)
+            kept.finish()
     return results
 
 

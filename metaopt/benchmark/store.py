@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import json
 import warnings
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +26,7 @@ from metaopt.benchmark.settings import METHOD
 
 UNFINISHED = "unfinished.json"
 CACHE = "cells"
+EARLIER = "earlier"
 _PROCEDURE_VERSION = 4  # raise it when the same programs would be tuned or scored differently
 _WRITE_PROGRAMS = ("jax", "optax", "dm-haiku")
 _SAME_TASK = ("steps", "split", "judged_by", "parameters", "data_digest", "stream_digest", "layout")
@@ -60,12 +62,16 @@ class Store:
         is_own_named = bool(named.pop(path.resolve(), None))
         self._is_quiet = not is_own_named  # editing a task and running again is no surprise
         self._earlier: list[tuple[str | None, Record]] = []
-        self._unfinished = self._read(None, path / UNFINISHED)
+        self._waiting: Record | None = None  # the stopped run, if this one can continue it
+        self._stopped = self._read(None, path / UNFINISHED)  # until it has been copied aside
+        if self._earlier:
+            self._waiting = self._stopped
         self._read(None, path / records.FILE_NAME)
         for name in named.values():
             self._read(name, files.expand(name))
 
     def _read(self, name: str | None, path: Path) -> Record | None:
+        """Returns the record there, and notes it for reuse if it has this benchmark's method."""
         if name is None and not path.exists():
             return None
         earlier = Record.read(path)
@@ -74,8 +80,8 @@ class Store:
             reasons = ["it does not record what its optimizers were"]
         if reasons:
             self._say(name, f"Nothing is reused from {name or path}: {'; '.join(reasons)}.")
-            return None
-        self._earlier.append((name, earlier))
+        else:
+            self._earlier.append((name, earlier))
         return earlier
 
     def cached(
@@ -137,19 +143,50 @@ class Store:
 
     def save_unfinished(self) -> None:
         """Writes the cells so far, with those of a stopped run that this one has yet to reach."""
+        record = self._with_waiting_cells()
+        if self.folder:
+            if self._stopped and drops_measurements(self._stopped, record):
+                copy_aside(self.folder, UNFINISHED)
+                self._stopped = None
+            self.folder.write(UNFINISHED, record.model_dump_json() + "\n")
+
+    def finish(self) -> None:
+        """Removes `unfinished.json`, unless it holds cells that this benchmark has not."""
+        self.save_unfinished()
+        if self.folder and not drops_measurements(self._with_waiting_cells(), self._record):
+            self.folder.remove(UNFINISHED)
+
+    def _with_waiting_cells(self) -> Record:
         record = self._record.model_copy()
-        if earlier := self._unfinished:
+        if earlier := self._waiting:
             tasks, done = {task.name: task for task in record.tasks}, {c.key for c in record.cells}
             kept = {t.name: t for t in earlier.tasks if tasks.get(t.name, t) == t}
             waiting = [c for c in earlier.cells if c.task in kept and c.key not in done]
             record.tasks, record.cells = list((tasks | kept).values()), record.cells + waiting
             record.untuned = earlier.untuned | record.untuned
-        if self.folder:
-            self.folder.write(UNFINISHED, record.model_dump_json() + "\n")
+        return record
 
     def _say(self, path: str | None, text: str) -> None:
         if processes.is_main_process() and not (path is None and self._is_quiet):
             warnings.warn(text, stacklevel=1)
+
+
+def drops_measurements(earlier: Record, later: Record) -> bool:
+    """Says whether `later` lacks or changes any outcome of `earlier`."""
+
+    def outcomes(cell: Cell) -> list[records.Outcome]:
+        return list(filter(None, [cell.outcome, *cell.other_budgets, *cell.misdeclared.values()]))
+
+    kept = {cell.key: outcomes(cell) for cell in later.cells}
+    return any(one not in kept.get(c.key, []) for c in earlier.cells for one in outcomes(c))
+
+
+def copy_aside(folder: OutputFolder, name: str) -> None:
+    """Keeps a copy of a file of results that is about to be replaced."""
+    content = (folder.path / name).read_bytes()
+    copy = f"{EARLIER}/{Path(name).stem}-{zlib.crc32(content):08x}.json"
+    if not (folder.path / copy).exists():
+        folder.write(copy, content)
 
 
 def digest(inputs: list[Any]) -> str:

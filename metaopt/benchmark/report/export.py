@@ -75,7 +75,7 @@ def claim(path: Path, tasks: Sequence[str]) -> contextlib.AbstractContextManager
 
 def _names(tasks: Sequence[str]) -> list[str]:
     """Lists what may be written. Other files have unique names, and need only their folders."""
-    folders = [store.CACHE, "earlier", *(f"events/{_file_name(task)}" for task in tasks)]
+    folders = [store.CACHE, store.EARLIER, *(f"events/{_file_name(task)}" for task in tasks)]
     names = [FILE_NAME, store.UNFINISHED, *_BEGINNINGS, *_figures(tasks)]
     return names + [f"{folder}/{_COMMAND}.placeholder" for folder in folders]
 
@@ -134,18 +134,9 @@ def _write_results(record: Record, folder: OutputFolder) -> None:
             exclude={"format_version"}
         ):
             return
-        kept = {cell.key: _outcomes(cell) for cell in record.cells}
-        if any(o not in kept.get(c.key, []) for c in earlier.cells for o in _outcomes(c)):
-            content = path.read_bytes()
-            if not (
-                folder.path / (name := f"earlier/results-{zlib.crc32(content):08x}.json")
-            ).exists():
-                folder.write(name, content)
+        if store.drops_measurements(earlier, record):
+            store.copy_aside(folder, FILE_NAME)
     folder.write(FILE_NAME, record.model_dump_json() + "\n")
-
-
-def _outcomes(cell: records.Cell) -> list[records.Outcome]:
-    return list(filter(None, [cell.outcome, *cell.other_budgets, *cell.misdeclared.values()]))
 
 
 def _rows(results: Results) -> Iterator[dict[str, Any]]:
