@@ -1,12 +1,13 @@
 """Version 3 of the shipped optimizer, on work for which nothing is stated."""
 
 import functools
+import runpy
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, random_theta, random_tree, trajectory
+from helpers import ROOT, assert_close, random_theta, random_tree, trajectory
 
 import metaopt
 from metaopt import Layout, MetaoptError, baselines, learned
@@ -90,6 +91,21 @@ def test_without_num_steps_the_average_is_good_at_every_step():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_the_open_ended_comparison_reads_the_average_of_a_run_that_was_told_nothing():
+    opt = runpy.run_path(str(ROOT / "scripts/compare_open_ended.py"))["Stopped"](0.25)
+
+    def step(index, state):
+        grad = jax.grad(loss)(state.params, jax.random.fold_in(KEY, index), fresh(1))
+        return opt.update(state, grad)
+
+    first = opt.init(fresh(0), num_steps=80, facts=Facts(100, False))
+    read = opt.get_eval_params(jax.lax.fori_loop(0, 80, step, first))
+    *_, state = train(fresh(0), fresh(1), 20, num_steps=None)
+    assert_close(read, metaopt.pretrained().get_eval_params(state), atol=1e-4)
+    assert np.abs(read["first"] - state.params["first"]).max() > 1e-3
+
+
 def test_a_run_goes_on_learning_past_its_end_and_a_step_too_many_does_no_harm():
     def after(steps):
         return train(fresh(0), fresh(1), steps, num_steps=100)
