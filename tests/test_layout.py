@@ -184,6 +184,22 @@ def test_the_rank_decides_what_no_name_tells():
     assert not any(view.recognised for view in read(None, params))
 
 
+@pytest.mark.parametrize("root", ["", "params/", "~/"])
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("Dense_0", "head matrix matrix matrix"),
+        ("Dense_0.kernel", "head matrix matrix matrix"),
+        ("Dense_1", "matrix matrix head head"),
+        ("*Dense_0", "head head matrix matrix"),
+    ],
+)
+def test_a_head_at_the_top_does_not_name_its_namesakes_in_blocks(root, pattern, expected):
+    layers = "Dense_0", "a/Dense_0", "a/Dense_1", "b/Dense_1"
+    params = shaped({f"{root}{layer}/kernel": (4, 6) for layer in layers})
+    assert [view.role for view in read(Layout(heads=pattern), params)] == expected.split()
+
+
 def test_anything_can_be_declared():
     layout = Layout(
         outputs_first=True,

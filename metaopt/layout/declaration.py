@@ -25,7 +25,8 @@ class Layout:
             gives the number of such axes, and its first match decides:
             `{"experts": 2, "blocks": 1}`.
         embeddings: Patterns of lookup tables. These are (rows, width) in either order.
-        heads: Patterns of output layers.
+        heads: Patterns of output layers. One that names a layer at the top of the model, such as
+            `Dense_0`, leaves out the layers of that name inside other modules.
         vectors: Patterns of tensors that are gains or biases, whatever their rank.
         axes: A mapping from a pattern to a letter for each axis, for any other case: `s` stack,
             `w` window, `i` inputs, `o` outputs. PyTorch's transposed convolution is `ioww`. It

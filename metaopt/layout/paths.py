@@ -11,6 +11,7 @@ from metaopt._util.errors import MetaoptError
 from metaopt._util.trees import Tree, path_name
 
 _FLAX_BOXES = ("Variable", "VariableState", "AxisMetadata")
+_ROOTS = "", "params/", "~/"  # Flax and haiku put the top of a model under these
 
 
 def _is_flax_box(node: object) -> bool:
@@ -50,6 +51,16 @@ def matches(pattern: str, path: str) -> bool:
 def named(patterns: Iterable[str], path: str) -> bool:
     """Tells whether one of a layout's patterns matches. Dots separate names as slashes do."""
     return any(matches(pattern.replace(".", "/"), path.replace(".", "/")) for pattern in patterns)
+
+
+def outermost(pattern: str, paths: Iterable[str]) -> list[str]:
+    """Lists the paths that a pattern names, but only those that it starts, if there are any.
+
+    Frameworks number layers within each module, so `Dense_0` is also a name inside every block.
+    """
+    found = [path for path in paths if named([pattern], path)]
+    starts = tuple(f"{root}{pattern}/".replace(".", "/") for root in _ROOTS)
+    return [path for path in found if f"{path}/".replace(".", "/").startswith(starts)] or found
 
 
 def no_match(pattern: str, paths: Iterable[str], kind: str = "parameter") -> MetaoptError:

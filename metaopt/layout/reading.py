@@ -1,7 +1,7 @@
 """The one place that decides what a tensor is, and which axes are stack, inputs and outputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
 from metaopt._util.errors import MetaoptError
@@ -18,9 +18,10 @@ def views(layout: "Layout", own: Mapping[str, Shape], model: Mapping[str, Shape]
     shapes = {**model, **own}
     stacked = {path: layout._stack_axes(path) for path in shapes}
     usual = Conventions(shapes, stacked)
+    heads = {path for pattern in layout.heads for path in paths.outermost(pattern, shapes)}
     found = []
     for path, shape in own.items():
-        role, axes, source = _role_and_axes(layout, usual, path, shape)
+        role, axes, source = _role_and_axes(layout, usual, path, shape, path in heads)
         if stacked[path]:
             source = "declared"
         elif usual.members[path] != shape and source == "rank":
@@ -30,16 +31,16 @@ def views(layout: "Layout", own: Mapping[str, Shape], model: Mapping[str, Shape]
 
 
 def _role_and_axes(
-    layout: "Layout", usual: Conventions, path: str, stored: Shape
+    layout: "Layout", usual: Conventions, path: str, stored: Shape, is_head: bool
 ) -> tuple[Role, str, Source]:
     """A declaration decides first, then the naming conventions, then the rank."""
     if len(stored) < layout._stack_axes(path):
         raise MetaoptError(
             f"{path} has the shape {stored}: too few axes to be stacked as declared."
         )
-    declared: dict[Role, Sequence[str]] = {"embedding": layout.embeddings, "head": layout.heads}
-    # A table that is tied to the head is stored as a table.
-    role = next((role for role, patterns in declared.items() if paths.named(patterns, path)), None)
+    role: Role | None = "head" if is_head else None
+    if paths.named(layout.embeddings, path):  # even if it is tied to the head
+        role = "embedding"
     for pattern, letters in layout._axes:
         axes = layout._fit(letters, path, stored)
         if axes is not None and paths.named([pattern], path):

@@ -57,6 +57,9 @@ def layout(
     A state of format 1 was made without `through_wrappers`, and its shapes depend on that.
     """
     layers, gains = _layers(model, through_wrappers)
+    if not through_wrappers:  # it also took a head's name to apply at any depth
+        anywhere = [name if name.startswith("~") else f"*/{name}" for name in declared.heads]
+        declared = dataclasses.replace(declared, heads=anywhere)
     undecided = dataclasses.replace(declared, outputs_first=None)
     embeddings, heads, axes = list(declared.embeddings), list(declared.heads), dict(declared.axes)
     for view in read(undecided, shapes(params)):

@@ -29,6 +29,7 @@ _images = partial(
     model=partial(m.convnet, channels=(8, 16), head=(32,)),
     loss=cross_entropy,
     batch_size=32,
+    # This is the hidden layer, which `meta_train@2` takes for the head. A suite never changes.
     layout=Layout(heads=["linear_1"]),
 )
 # Some families declare no layout, since many users do not.
@@ -139,6 +140,7 @@ MORE_SCARCE = {
 _MOST_RESCALING, _UNTOLD = 100.0, 0.6
 _any = partial(Sampled, rescaling=_MOST_RESCALING, untold=_UNTOLD)
 _NARROW = partial(_TRANSFORMER, size=16)
+_CONVNET = Layout(heads=["linear"])
 
 
 def _again(name: str, **changes: Any) -> Sampled:
@@ -152,19 +154,21 @@ EVERY_KIND: dict[str, Sampled | PolicyGradient] = {
     "any_characters": _again("plentiful_characters"),
     "any_words": _again("plentiful_words"),
     "any_gru": _again("plentiful_gru"),
-    "any_images": _again("plentiful_images"),
+    "any_images": _again("plentiful_images", layout=_CONVNET),
     "any_table": _again("plentiful_table", num_steps=1500),
     "any_low_rank": _again("plentiful_low_rank"),
     "any_deep": _again(
         "plentiful_table", model=partial(m.residual_mlp, size=16, blocks=12), noise=(0.01, 0.2)
     ),
-    "any_scarce_images": _again("scarce_images"),
+    "any_scarce_images": _again("scarce_images", layout=_CONVNET),
     "any_scarce_digits": _again("scarce_digits", model=partial(m.wired_mlp, size=64, depth=1)),
     "any_scarce_table": _again("noisy_table", noise=(0.1, 0.7)),
     "any_scarce_ratings": _again("noisy_ratings", noise=(0.5, 2.5)),
     "any_tuned_task": _again("tuned_task"),
     "any_tuned_domain": _again("tuned_domain"),
-    "any_tuned_images": _again("tuned_images"),
+    "any_tuned_images": _again(
+        "tuned_images", layout=_CONVNET, start=Start("images", "linear", has_new_head=True)
+    ),
     "any_tuned_lora": _again("tuned_task_lora"),
     "any_augmented": _any(
         datasets.DIGITS,
