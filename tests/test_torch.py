@@ -27,7 +27,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (  # noq
 )
 from torch.nn.utils import prune  # noqa: E402
 
-from metaopt.torch import Optimizer  # noqa: E402
+from metaopt.torch import Optimizer, _modules  # noqa: E402
 
 
 def mlp(dtype=torch.float32):
@@ -255,6 +255,18 @@ def test_the_modules_give_the_layout():
         "mixture/0": "soi matrix 2 x (4, 8)",
     }.items():
         assert reading in rows[f"~/{path}"]
+
+
+@pytest.mark.parametrize(("is_format_1", "inner"), [(False, "matrix"), (True, "head")])
+def test_a_head_is_the_outermost_of_its_name_except_in_a_state_of_format_1(is_format_1, inner):
+    model = nn.Sequential(nn.Linear(4, 4), mlp(), nn.Linear(3, 2))
+    params = {
+        f"~/{name}/weight": model.get_submodule(name.replace("/", ".")).weight
+        for name in ("1/2", "2")
+    }
+    layout = _modules.layout(model, params, metaopt.Layout(heads=["2"]), not is_format_1)
+    views = metaopt.layout.read(layout, _modules.shapes(params))
+    assert [view.role for view in views] == [inner, "head"]
 
 
 def test_it_follows_a_model_that_is_cast_or_reloaded():
