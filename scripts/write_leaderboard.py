@@ -19,7 +19,9 @@ INTRODUCTION = """\
 [Benchmark my optimizer](benchmarking.md#reading-the-result) explains the columns, and
 [Real tasks](real_tasks.md) describes the tasks. A loss ratio below 1 beats tuned Muon, and so does
 a speed-up above 1. "Compute with tuning" is the time of all trials and one final run, over
-Muon's. The row "its loops alone" is version 3 without hints, with its network's outputs at zero."""
+Muon's. The row "its loops alone" is version 3 without hints, with its network's outputs at zero.
+The untuned rivals' settings were chosen on `real_valid@2`, with a hidden layer declared as the head
+in four of its tasks."""
 
 SHORT_RUNS = """\
 ## More rivals on short supervised runs
@@ -28,7 +30,8 @@ SHORT_RUNS = """\
 with more hand-designed rivals and Celo2. `metaopt report` shows them. Their baselines had a weaker
 search than the default: it did not rerun its best trials, kept momentum at 0.5 or more, and fixed
 SOAP's and KL-Shampoo's second-moment decay away from their authors' values. Schedule-free AdamW's
-batch statistics were not refreshed. Both suites were seen while version 2 was designed.
+batch statistics were not refreshed. `mnist_convnet`, `fashion_low_rank` and `ames_mlp` declared a
+hidden layer as their head. Both suites were seen while version 2 was designed.
 
 `celo2` has its authors' weights, from [PyLO](https://github.com/Belilovsky-Lab/pylo) (branch
 `celo2`, commit faf6fcb), transposed to the Flax layout. Its rate, its decay and its rate on
@@ -75,8 +78,7 @@ def by_task(results: Results) -> Table:
         ratios = [tables.gap_text(gap).partition(" ")[0] for gap in gaps]
         rows.append([task.name, f"{task.steps:,}", muon, *ratios, str(speedup)])
     header = ["task", "steps", "Muon's score", *shown, f"speed-up of {ours}"]
-    saturated = ", ".join(results.standing(ours).saturated)
-    note = saturated and f"More steps do not help Muon on {saturated}."
+    note = " ".join(tables.on_the_reference(results, "muon"))
     return Table("Each task's validation score, as a ratio to Muon's", header, rows, note)
 
 

@@ -188,6 +188,7 @@ def test_a_task_counts_where_more_steps_do_not_help(tmp_path, trained):
     standing, table = results.standing("mine"), tables.rankings(results)[0]
     assert standing.saturated == ("shifted",) and "More steps do not help" in table.note
     assert standing.speedup < 0.5 and standing.gap.ratio < 1  # a shorter run beats them both
+    assert f"A shorter run of {overfits} scores better on shifted." in table.note
 
 
 def edited(folder, to, **versions):

@@ -155,13 +155,29 @@ def ranking(results: Results, reference: str, variant: str = "") -> Table:
     return Table(title, list(columns), rows, " ".join(_notes(results, reference, variant)))
 
 
-def _notes(results: Results, reference: str, variant: str) -> list[str]:
-    tasks, notes = results.tasks(variant), []
+def on_the_reference(results: Results, reference: str, variant: str = "") -> list[str]:
+    """Names the tasks on which the reference's score does not improve with its steps."""
+    notes, shorter = [], []
     if saturated := results.standing(reference, reference, variant).saturated:
         notes.append(
             f"More steps do not help {reference} on {', '.join(saturated)}, so a small "
             "difference in score makes a large one in speed-up there."
         )
+    for task in results.tasks(variant):
+        own = results.scores(reference, task).mean()
+        others = results.cell(reference, task.name).other_budgets
+        if any(one.steps < task.steps and one.scores(task).mean() < own for one in others):
+            shorter.append(task.name)
+    if shorter:
+        notes.append(
+            f"A shorter run of {reference} scores better on {', '.join(shorter)}. An optimizer "
+            f"must beat that run to reach 1 there, although {reference} itself counts as 1."
+        )
+    return notes
+
+
+def _notes(results: Results, reference: str, variant: str) -> list[str]:
+    tasks, notes = results.tasks(variant), on_the_reference(results, reference, variant)
     if score_label(tasks) == "score":
         notes.append("Each task is judged by its own score, as the tables below show.")
     if len({task.judged_by.sign for task in tasks}) > 1:
