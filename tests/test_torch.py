@@ -371,6 +371,85 @@ def test_eval_and_train_work_as_in_the_schedulefree_package():
         train(ours, optimizer)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_that_is_changed_after_eval_stays_as_it_was_left(dtype):
+    model = mlp(dtype)
+    optimizer = Optimizer(model, baselines.EMA(baselines.SGD(0.1), 0.5))
+    train(model, optimizer)
+    expected = copy.deepcopy(model.state_dict())
+    optimizer.eval()
+    model[0].weight.data[0] = 7
+    expected["0.weight"] = model[0].weight.detach().clone()
+    optimizer.train()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_eval_leaves_an_earlier_average_that_was_loaded():
+    model = mlp()
+    optimizer = Optimizer(model, baselines.EMA(baselines.SGD(0.1), 0.5))
+    train(model, optimizer)
+    with optimizer.averaged():
+        best = copy.deepcopy(model.state_dict())
+    train(model, optimizer)
+    model.load_state_dict(best)
+    optimizer.eval()
+    torch.testing.assert_close(model.state_dict(), best, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("stated", "planned"), [(10, 10), (4, 10), (8, 8), (30, 30), (5, None)])
+def test_a_loaded_run_takes_the_length_that_is_stated(stated, planned):
+    model, opt = mlp(), baselines.SGD(baselines.schedules.WarmupLinear(0.1))
+    first, second = Optimizer(model, opt, 10), Optimizer(model, opt, stated)
+    train(model, first, 6)
+    if planned is None:
+        with pytest.raises(MetaoptError, match="has taken 6 of its 10 steps"):
+            second.load_state_dict(first.state_dict())
+        return
+    second.load_state_dict(first.state_dict())
+    before = train(model, second, planned - 7)
+    last = train(model, second, 1)
+    assert not all(jax.tree.leaves(jax.tree.map(np.array_equal, before, last)))
+    assert_equal(train(model, second, 1), last)  # the rate has reached zero
+
+
+@pytest.mark.parametrize("make", [adamw, metaopt.pretrained])
+def test_it_follows_parameters_that_pruning_renames(make):
+    ours, theirs = mlp(), mlp()
+    optimizer, reference = Optimizer(ours, make(), 9), Optimizer(theirs, make(), 9)
+    train(ours, optimizer)
+    prune.identity(ours[0], "weight")
+    train(ours, optimizer)
+    prune.remove(ours[0], "weight")
+    state, optimizer = optimizer.state_dict(), Optimizer(ours, make(), 9)
+    optimizer.load_state_dict(state)
+    train(ours, optimizer)
+    train(theirs, reference, 9)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_compiled_step_notices_unfreezing_and_eval():
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = Optimizer(model, baselines.EMA(baselines.SGD(0.1), 0.5))
+    step = torch.compile(optimizer.step, backend="eager")
+    for is_trained in False, False, True:
+        before = model[0].requires_grad_(is_trained).weight.clone()
+        loss_of(model).backward()
+        step()
+    assert_close(model[0].weight.detach(), (before - 0.1 * model[0].weight.grad).detach())
+    optimizer.eval()
+    with pytest.raises(Exception, match=r"optimizer.train\(\)"):
+        step()
+
+
+def test_the_lr_of_an_optax_rule_is_its_rate_unless_a_state_of_format_1_had_it_as_a_factor():
+    opt, models = baselines.get("adan", learning_rate=0.01), [mlp(), mlp()]
+    new, old = (Optimizer(model, opt) for model in models)
+    old.load_state_dict({"param_groups": [{"lr": 1.0}], "metaopt": {"version": 1, "runs": []}})
+    assert [one.param_groups[0]["lr"] for one in (new, old)] == [0.01, 1.0]
+    assert_equal(train(models[0], new), train(models[1], old))
+
+
 @pytest.mark.parametrize("how", ["averaged", "averaged, optimizer first", "eval"])
 def test_a_checkpoint_at_the_average_resumes_exactly(how):
     model, twin = mlp(), mlp()

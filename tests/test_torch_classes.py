@@ -66,6 +66,21 @@ def test_a_class_sees_outputs_first_and_keeps_its_attributes():
         assert (np.moveaxis(moved[name], axis, -1) == 3 * np.arange(SHAPES[name][axis])).all()
 
 
+def test_a_class_keeps_the_ratio_between_the_rates_of_its_groups():
+    class TwoRates(torch.optim.SGD):
+        def __init__(self, params, lr):
+            super().__init__([{"params": params[0], "lr": 0.1}, {"params": params[1]}], lr)
+
+    ones = {"b": jnp.ones(2), "w": jnp.ones((2, 2))}
+    rate = baselines.schedules.WarmupLinear(0.5)
+    ours, twin = (opt.as_optax(4) for opt in (from_torch(TwoRates, rate), baselines.SGD(rate)))
+    states = [tx.init(ones) for tx in (ours, twin)]
+    for _ in range(3):
+        pairs = zip((ours, twin), states, strict=True)
+        (steps, expected), states = zip(*(tx.update(ones, s, ones) for tx, s in pairs), strict=True)
+        assert_close(steps, {"b": expected["b"] / 5, "w": expected["w"]})
+
+
 def test_a_schedule_free_class_is_evaluated_at_its_average():
     cls = pytest.importorskip("schedulefree").AdamWScheduleFree
     grads, param = random_tree({"w": (3,)}, steps=(5,))["w"], torch.nn.Parameter(torch.ones(3))

@@ -113,6 +113,8 @@ def test_trainers_scheduler_lowers_only_a_constant_rate(tmp_path):
         (baselines.EMA(baselines.SGD(0.1), 0.5), True),
         (baselines.get("adan", learning_rate=0.01), True),
         (decaying, False),
+        (baselines.Groups(baselines.SGD(0.1), {"weight": 0.2}), True),
+        (baselines.Groups(baselines.SGD(0.1), {"weight": metaopt.pretrained(epochs=3)}), False),
         (baselines.ScheduleFreeAdamW(0.01), False),
     ):
         (trainer := hugging_face(tmp_path, Net(), opt)).train()
@@ -183,3 +185,39 @@ def test_lightning_may_run_without_a_number_of_epochs(tmp_path):
     stop = lightning.pytorch.callbacks.EarlyStopping("loss", min_delta=9, patience=1)
     model, _ = fit(tmp_path, attentive(), max_epochs=-1, callbacks=[stop])
     assert_same(model, by_hand(attentive(), 8, math.inf))
+
+
+def test_lightning_finds_an_optimizer_that_was_made_beforehand(tmp_path):
+    model = Net()
+    optimizer = Optimizer(model, attentive())
+    model.configure_optimizers = lambda: optimizer
+    trainer = lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", max_epochs=2)
+    trainer.fit(model, torch.utils.data.DataLoader(ROWS, 8))
+    assert_same(model, by_hand(attentive(), 8, epochs=2))
+
+
+def test_lightning_shares_its_max_steps_among_the_optimizers(tmp_path):
+    decaying = baselines.SGD(baselines.schedules.WarmupLinear(0.1))
+
+    class Pair(Net):
+        def configure_optimizers(self):
+            return [Optimizer(part, decaying) for part in (self.head, self.other)]
+
+        def training_step(self, batch):
+            for optimizer in self.optimizers():
+                optimizer.zero_grad()
+                self.manual_backward(self(**batch)["loss"])
+                optimizer.step()
+
+    model = Pair()
+    model.other, model.automatic_optimization = nn.Linear(1, 1), False
+    trainer = lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", max_steps=16)
+    trainer.fit(model, torch.utils.data.DataLoader(ROWS, 8))
+    assert_same(model.head, by_hand(decaying, 8).head)
+
+
+def test_a_second_gradient_is_refused_where_a_trainer_cannot_repeat_the_whole_batch(tmp_path):
+    with pytest.raises(MetaoptError, match="accumulate_grad_batches=1"):
+        fit(tmp_path, baselines.SAM(0.1), max_epochs=1, accumulate_grad_batches=2)
+    with pytest.raises(MetaoptError, match="Trainer cannot supply"):
+        hugging_face(tmp_path, Net(), baselines.SAM(0.1)).train()

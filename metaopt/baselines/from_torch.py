@@ -183,7 +183,9 @@ def _advance(
     params = [torch.nn.Parameter(torch.tensor(array)) for array in weights]
     with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(count))
-        optimizer = cls(params, **options)
+        optimizer, peak = cls(params, **options), options["lr"]
+        # A class may give some groups another rate, which a scheduler scales in proportion.
+        shares = [group.get("lr", peak) / peak if peak else 1 for group in optimizer.param_groups]
         if packed:
             vars(optimizer).update(_Unpickler(packed, params).load())
         elif hasattr(optimizer, "train"):
@@ -193,8 +195,8 @@ def _advance(
             return [param.detach().numpy() for param in params], packed
         for param, gradient in zip(params, gradients, strict=True):
             param.grad = torch.tensor(gradient)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
+        for group, share in zip(optimizer.param_groups, shares, strict=True):
+            group["lr"] = share * rate
         try:
             optimizer.step()
         except torch.linalg.LinAlgError:  # the run has diverged

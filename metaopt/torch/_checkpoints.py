@@ -5,6 +5,7 @@ drops any other. Format 1 kept everything under a third key, `metaopt`.
 """
 
 import collections
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from metaopt._util.errors import MetaoptError
 from metaopt.torch import _tensors
 from metaopt.torch._modules import Params
-from metaopt.torch._rule import ever_averages
+from metaopt.torch._rule import OPEN_ENDED, ever_averages
 from metaopt.torch._run import TRAINED, Run
 
 PROGRESS = {
@@ -28,6 +29,8 @@ PROGRESS = {
     "planned_steps": 0,
     # A run that began in format 1 goes on reading parametrized layers as it did.
     "reads_through_wrappers": True,
+    # Format 1 started the `lr` of an optimizer from optax at 1, and so did any saved scheduler.
+    "lr_was_a_factor": False,
 }
 """What the parameter group holds besides its settings."""
 
@@ -64,7 +67,10 @@ def read(
     if version == 1:
         saved = packed["metaopt"]["runs"]
         runs = [_migrated(number, run, params, new_run) for number, run in enumerate(saved)]
-        return PROGRESS | group | {"reads_through_wrappers": not runs}, runs
+        return PROGRESS | group | {
+            "reads_through_wrappers": not runs,
+            "lr_was_a_factor": True,
+        }, runs
 
     paths = dict(zip(group["params"], params, strict=False))
     by_run: dict[int, dict[str, Any]] = collections.defaultdict(dict)
@@ -85,6 +91,21 @@ def read(
         if group["mode"] != "train" and ever_averages(runs[-1].opt):
             runs[-1].load_trained(saved)
     return group | ({"mode": "reloaded"} if group["mode"] == "averaged" else {}), runs
+
+
+def replan(runs: Sequence[Run], num_steps: float) -> None:
+    """Gives loaded runs the length that the user states, unless it is that of their plan's rest."""
+    done, planned = runs[0].steps, runs[0].num_steps
+    if num_steps in (planned, planned - done):
+        return
+    if num_steps <= done and planned != OPEN_ENDED:
+        raise MetaoptError(
+            f"num_steps is {num_steps}, but the saved run has taken {done} of its {planned} steps. "
+            "State the length of the whole run."
+        )
+    for run in runs:
+        is_open = not done < num_steps < math.inf
+        run.plan(OPEN_ENDED if is_open else run.steps + int(num_steps) - done)
 
 
 def matching(params: Params, shapes: Mapping[str, Sequence[int]]) -> dict[str, nn.Parameter]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from metaopt import base
 from metaopt._rules import shell
 from metaopt._rules.facts import Facts
 from metaopt._util.errors import MetaoptError, check_non_negative, check_positive
+from metaopt.baselines.from_optax import NamedOptax
 from metaopt.baselines.wrappers import Wrapper
 from metaopt.layout import Layout
-from metaopt.torch import _checkpoints, _modules, _tensors, _trainers
+from metaopt.torch import _checkpoints, _closure, _modules, _tensors, _trainers
 from metaopt.torch._modules import Params
 from metaopt.torch._rule import OPEN_ENDED, beneath_averages, ever_averages
-from metaopt.torch._run import Run
+from metaopt.torch._run import Run, State
 
 Loss = Tensor | float
 
@@ -84,14 +85,14 @@ class Optimizer(torch.optim.Optimizer):
         self._num_steps = num_steps
         self._runs: list[Run] = []
         self._host = _trainers.Host(wrapped_model=model)
-        self._rate = _own_setting(opt, "learning_rate") or 1.0
-        defaults = {"lr": self._rate, "weight_decay": _own_setting(opt, "weight_decay")}
+        self._own_rate = _own_setting(opt, "learning_rate") or 1.0
+        defaults = {"lr": self._own_rate, "weight_decay": _own_setting(opt, "weight_decay")}
         super().__init__(model.parameters(), defaults | _checkpoints.PROGRESS)
         self._publish()
         _trainers.join()
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "_model", "_opt", "_layout", "_num_steps", "_runs", "_rate"
+        names = "_model", "_opt", "_layout", "_num_steps", "_runs", "_own_rate"
         own = {name: getattr(self, name) for name in names}
         return super().__getstate__() | own | {"_host": _trainers.Host(facts=self._host.facts)}
 
@@ -112,6 +113,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Resets the gradients of the model's parameters."""
+        if not torch.compiler.is_compiling():
+            _trainers.join(is_training=True)
         if self.param_groups[0]["mode"] == "reloaded":
             self._set_mode("train")
         super().zero_grad(set_to_none)
@@ -131,9 +134,11 @@ class Optimizer(torch.optim.Optimizer):
             raise MetaoptError(f"{self._opt.name} takes a second gradient: call step(closure).")
         if closure is not None and not callable(closure):
             raise MetaoptError("step's first argument is a closure. Pass a loss as step(loss=...).")
-        again = self._repeater(closure)
+        again: Callable[[], Any] = contextlib.nullcontext
         stated = loss
         if closure is not None:
+            if self._opt.gradients_per_step > 1:
+                again = _closure.repeater(closure, self._model)
             with torch.enable_grad():
                 returned = closure()
             loss = returned if loss is None else loss
@@ -141,7 +146,8 @@ class Optimizer(torch.optim.Optimizer):
             value = None
             if self._opt.needs_loss:
                 value = self._mean_loss(self._host.take_loss(loss) if stated is None else stated)
-            _get_ready(self)
+            trained = tuple(param.requires_grad for param in self._model.parameters())
+            _get_ready(self, trained, self.param_groups[0]["mode"])
             scale = self._scale()
             updates = [run.prepare(value, scale, again) for run in self._stepping_runs()]
             for update in updates:
@@ -154,7 +160,7 @@ class Optimizer(torch.optim.Optimizer):
             self._set_mode("eval")
 
     def train(self) -> None:
-        """Puts the trained weights back in the model, after `eval`."""
+        """Puts the trained weights back in the model, except those changed since `eval`."""
         _trainers.join(is_training=True)
         self._set_mode("train")
 
@@ -189,12 +195,20 @@ class Optimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continues from a `state_dict`. One that does not fit changes nothing."""
+        """Continues from a `state_dict`. One that does not fit changes nothing.
+
+        If this optimizer was given another `num_steps`, that becomes the length of the whole run.
+        """
+        _trainers.join()
         params, runs = self._follow_model(), []
 
         def read(_: object, packed: dict[str, Any]) -> dict[str, Any]:
             group, loaded = _checkpoints.read(packed, params, self._new_run)
             runs.extend(loaded)
+            if runs and self._num_steps is not None:
+                _checkpoints.replan(runs, self._num_steps)
+            if group["lr_was_a_factor"] and not isinstance(_innermost(self._opt), NamedOptax):
+                group["lr_was_a_factor"] = False
             own = {
                 "params": list(range(len(params))),
                 "weight_decay": self.defaults["weight_decay"],
@@ -217,6 +231,11 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     @property
+    def _rate(self) -> float:
+        """The `lr` at which the steps are `opt`'s own."""
+        return 1.0 if self.param_groups[0]["lr_was_a_factor"] else self._own_rate
+
+    @property
     def _has_average(self) -> bool:
         """An average that starts past the end knows nothing of steps that a scheduler scaled."""
         return self._opt.averages_params or (
@@ -227,12 +246,9 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _takes_schedules(self) -> bool:
-        """Whether `opt` has a constant rate, which it expects a scheduler to lower."""
-        inner = _innermost(self._opt)
-        settings = getattr(inner, "options", vars(inner))  # an optimizer from optax has options
-        is_constant = isinstance(settings.get("learning_rate"), numbers.Real)
+        """Whether `opt` has only constant rates, which it expects a scheduler to lower."""
         has_own = self._opt.needs_num_steps or beneath_averages(self._opt).averages_params
-        return is_constant and not has_own
+        return _has_constant_rates(self._opt) and not has_own
 
     def _plan(self, total: float, done: int, epochs: float | None) -> None:
         """Takes the length of the run from a trainer, unless the user has stated one."""
@@ -265,13 +281,15 @@ class Optimizer(torch.optim.Optimizer):
             self._follow_model()
             for run in self._runs:
                 if group["mode"] != "train" and (mode == "train" or group["mode"] == "reloaded"):
-                    if group["mode"] != "reloaded" or not run.holds_trained():
+                    if group["mode"] == "eval":
+                        run.leave_average()
+                    elif group["mode"] != "reloaded" or not run.holds_trained():
                         run.use_trained()
                     run.forget_trained()
                 if mode != "train" and group["mode"] in ("train", "reloaded"):
                     run.keep_trained()
                     if self._has_average:
-                        run.use_average()
+                        run.show_average()
         group["mode"] = mode
 
     def _new_run(self, params: Params, through_wrappers: bool | None = None) -> Run:
@@ -298,6 +316,9 @@ class Optimizer(torch.optim.Optimizer):
             self._runs.clear()
         has_changed = not self._runs
         for number, run in enumerate(self._runs):
+            if renamed := run.renamed(params):
+                self._runs[number] = run = self._resumed(number, params, renamed)
+                has_changed = True
             shapes = {
                 path: tuple(at[0]) for path, at in zip(run.params, run.signature, strict=True)
             }
@@ -306,16 +327,22 @@ class Optimizer(torch.optim.Optimizer):
             if list(map(_tensors.signature, now.values())) == run.signature:
                 run.params = now
                 continue
-            self._runs[number], has_changed = self._new_run(now), True
-            self._runs[number].load(number, run.state)
-            if ever_averages(self._opt) and self.param_groups[0]["mode"] != "train":
-                self._runs[number].load_trained(run.state)
+            self._runs[number], has_changed = self._resumed(number, params, run.state), True
         if has_changed:
             self._publish()
         return params
 
+    def _resumed(self, number: int, params: Params, state: State) -> Run:
+        """Makes a run that goes on from `state`, with the parameters as they now are."""
+        run = self._new_run({path: params[path] for path in state})
+        run.load(number, state)
+        if ever_averages(self._opt) and self.param_groups[0]["mode"] != "train":
+            run.load_trained(state)
+        return run
+
     def _get_ready(self) -> None:
         """Checks that a step may be taken, and starts a run for the parameters that have none."""
+        _trainers.join(is_training=True)
         params, mode = self._follow_model(), self.param_groups[0]["mode"]
         if mode == "reloaded" and all(run.holds_trained() for run in self._averaging_runs()):
             self._set_mode("train")
@@ -376,58 +403,31 @@ class Optimizer(torch.optim.Optimizer):
             dist.all_reduce(value)
         return value
 
-    def _repeater(self, closure: Callable[[], Loss] | None) -> Callable[[], Any]:
-        """Repeats the coming call of the closure, with its dropout, and leaves no trace of that."""
-        if closure is None or self._opt.gradients_per_step == 1:
-            return contextlib.nullcontext
-        device = self.param_groups[0]["params"][0].device
-        rewind = _random_state(device)
-
-        @contextlib.contextmanager
-        def again() -> Iterator[None]:
-            grads = {param: param.grad for param in self._model.parameters()}
-            buffers = {buffer: buffer.clone() for buffer in self._model.buffers()}
-            resume = _random_state(device)
-            self.zero_grad()
-            try:
-                rewind()
-                with torch.enable_grad():
-                    closure()
-                yield
-            finally:
-                resume()
-                for param, grad in grads.items():
-                    param.grad = grad
-                for buffer, values in buffers.items():
-                    buffer.detach().copy_(values)
-
-        return again
-
 
 @torch.compiler.assume_constant_result  # so it runs while `torch.compile` traces, and not after
-def _get_ready(optimizer: Optimizer) -> bool:
+def _get_ready(optimizer: Optimizer, *guards: Hashable) -> bool:
+    """A compiled step is traced again, and so comes here, when one of the `guards` changes."""
     optimizer._get_ready()
     return True
-
-
-def _random_state(device: torch.device) -> Callable[[], None]:
-    """Returns a function that brings the random generators back to where they are now."""
-    on_cpu, module = torch.get_rng_state(), torch.get_device_module(device)
-    on_device = None if device.type == "cpu" else module.get_rng_state(device)
-
-    def restore() -> None:
-        torch.set_rng_state(on_cpu)
-        if on_device is not None:
-            module.set_rng_state(on_device, device)
-
-    return restore
 
 
 def _innermost(opt: base.Optimizer) -> base.Optimizer:
     return _innermost(opt.optimizer) if isinstance(opt, Wrapper) else opt
 
 
+def _settings(opt: base.Optimizer) -> Mapping[str, Any]:
+    """Returns the settings of the innermost optimizer. One from optax keeps them as options."""
+    inner = _innermost(opt)
+    return inner.options if isinstance(inner, NamedOptax) else vars(inner)
+
+
 def _own_setting(opt: base.Optimizer, name: str) -> float:
     """Returns a setting of the innermost optimizer if that is a number, and else 0."""
-    value = getattr(_innermost(opt), name, None)
+    value = _settings(opt).get(name)
     return float(value) if isinstance(value, numbers.Real) else 0.0
+
+
+def _has_constant_rates(opt: base.Optimizer) -> bool:
+    if isinstance(opt, Wrapper):
+        return all(map(_has_constant_rates, opt._members()))
+    return isinstance(_settings(opt).get("learning_rate"), numbers.Real)

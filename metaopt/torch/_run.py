@@ -46,6 +46,7 @@ class Run:
         """The group of processes that have the same weights and gradients, or None."""
         self._is_double = any(p.dtype.to_real() == torch.float64 for p in params.values())
         self._programs: dict[Any, Callable[..., Any]] = {}
+        self._averages: set[int] = set()  # the checksums of those that the model has held
         self._slots = [(leaf.owner or self.first, leaf.name) for leaf in self.rule.leaves]
         self.device = self._placement.device
 
@@ -125,11 +126,47 @@ class Run:
             self.state[path][TRAINED] = torch.empty_like(param.detach())
             _tensors.fill(self.state[path][TRAINED], saved[path][TRAINED])
 
+    def renamed(self, model: Params) -> State | None:
+        """Returns the state under the new paths, if parameters were renamed, as pruning does."""
+        paths = {param: path for path, param in model.items()}
+        new = {path: paths.get(param, path) for path, param in self.params.items()}
+        # The rule stacks its state in the order of the paths.
+        if list(new.values()) == list(new) or sorted(new, key=new.__getitem__) != sorted(new):
+            return None
+        entries = {new[path]: dict(entry) for path, entry in self.state.items()}
+        state = {path: entries[path] for path in model if path in entries}
+        for name in "num_steps", *(leaf.name for leaf in self.rule.leaves if leaf.owner is None):
+            next(iter(state.values()))[name] = entries[new[self.first]].pop(name)
+        return state
+
     def keep_trained(self) -> None:
         for path, param in self.params.items():
             self.state[path][TRAINED] = param.detach().clone()
 
-    def use_average(self) -> None:
+    def show_average(self) -> None:
+        """Puts the average in the model, unless that was loaded with an earlier average."""
+        is_reloaded = self._checksum() in self._averages
+        self._use_average()  # every process takes part, whatever its own shards hold
+        if is_reloaded:
+            self.use_trained()
+        self._averages.add(self._checksum())
+
+    def leave_average(self) -> None:
+        """Puts back the trained weights, except in tensors that no longer hold their average."""
+        found = [_tensors.local(param).clone() for param in self.params.values()]
+        self.use_trained()
+        self._use_average()
+        for (path, param), held in zip(self.params.items(), found, strict=True):
+            average, trained = _tensors.local(param), _tensors.local(self.state[path][TRAINED])
+            # Another device may have computed the average.
+            rounding = 2 * torch.finfo(held.dtype).eps * (average.abs() + trained.abs())
+            average.copy_(torch.where(((held - average).abs() > rounding).any(), held, trained))
+
+    def _checksum(self) -> int:
+        shards = map(_tensors.local, self.params.values())
+        return hash(tuple(x.abs().sum(dtype=torch.float32).item() for x in shards))
+
+    def _use_average(self) -> None:
         if "average" not in self._programs:
             self._programs["average"] = self._translate(self.rule.average, self._arguments())
         self._programs["average"](self._flat(self._inputs()))

@@ -83,6 +83,8 @@ def join(is_training: bool = False) -> None:
             else:  # before the callbacks that save, which must come last
                 package = module.removesuffix(".trainer.trainer")
                 callbacks.insert(0, _subclass(_Lightning, package, "Callback")())
+                if is_training and trainer.training:
+                    callbacks[0].on_train_start(trainer, trainer.lightning_module)
         return
 
 
@@ -115,6 +117,11 @@ class _HuggingFace(_Callback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self._trainer
         for optimizer in _ours([trainer.optimizer]):
+            if optimizer._opt.gradients_per_step > 1:
+                raise MetaoptError(
+                    f"{optimizer._opt.name} takes a second gradient, which Trainer cannot supply. "
+                    "Use Lightning, or your own loop with step(closure)."
+                )
             optimizer._host.wrapped_model = trainer.model_wrapped
             optimizer._plan(state.max_steps, state.global_step, self._epochs(args, state))
             if trainer._created_lr_scheduler and not optimizer._takes_schedules:
@@ -167,6 +174,8 @@ class _Lightning(_Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         total = trainer.estimated_stepping_batches
         total = math.inf if total < 0 else total
+        if trainer.max_steps > 0:  # this counts the steps of every optimizer
+            total = min(total, math.ceil(trainer.max_steps / len(trainer.optimizers)))
         batches = trainer.num_training_batches
         per_epoch = (
             math.ceil(batches / trainer.accumulate_grad_batches) if 0 < batches < math.inf else None
@@ -178,6 +187,11 @@ class _Lightning(_Callback):
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         for optimizer in _ours(trainer.optimizers):
+            if optimizer._opt.gradients_per_step > 1 and trainer.accumulate_grad_batches > 1:
+                raise MetaoptError(
+                    f"{optimizer._opt.name} takes a second gradient, and Lightning repeats only "
+                    "the last microbatch. Set accumulate_grad_batches=1."
+                )
             optimizer.train()
 
     def on_before_zero_grad(self, trainer: Any, *_: Any) -> None:
