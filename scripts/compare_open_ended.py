@@ -60,7 +60,7 @@ def speedups(settings: str, out: str, *tasks: str) -> dict[float, dict[str, Spee
         untuned_from=None,
         max_budget=8,
         out=out,
-        **{"tasks": tasks} if tasks else {},
+        tasks=tasks or metaopt.benchmark.Settings.read(settings).tasks,
     )
     columns = {}
     for one in entrants:
