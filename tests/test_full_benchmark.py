@@ -191,6 +191,15 @@ def test_a_task_counts_where_more_steps_do_not_help(tmp_path, trained):
     assert f"A shorter run of {overfits} scores better on shifted." in table.note
 
 
+@pytest.mark.parametrize(("rate", "is_named"), [(0.02, True), (1e-5, False)])
+def test_a_task_is_named_where_the_untuned_reference_wins(tmp_path, rate, is_named):
+    specs = {"optimizers": f"sgd:learning_rate={rate},label=untuned slow"}
+    results = run(tmp_path, references="sgd:learning_rate=1e-4,label=slow", max_budget=1, **specs)
+    assert (
+        "Untuned slow beats tuned slow on shifted" in tables.rankings(results)[0].note
+    ) == is_named
+
+
 def edited(folder, to, **versions):
     record = json.loads((folder / "results.json").read_text())
     record["versions"] |= versions

@@ -156,8 +156,8 @@ def ranking(results: Results, reference: str, variant: str = "") -> Table:
 
 
 def on_the_reference(results: Results, reference: str, variant: str = "") -> list[str]:
-    """Names the tasks on which the reference's score does not improve with its steps."""
-    notes, shorter = [], []
+    """Names the tasks on which a speed-up over the reference must be read with care."""
+    notes, shorter, missed = [], [], []
     if saturated := results.standing(reference, reference, variant).saturated:
         notes.append(
             f"More steps do not help {reference} on {', '.join(saturated)}, so a small "
@@ -168,10 +168,17 @@ def on_the_reference(results: Results, reference: str, variant: str = "") -> lis
         others = results.cell(reference, task.name).other_budgets
         if any(one.steps < task.steps and one.scores(task).mean() < own for one in others):
             shorter.append(task.name)
+        if results.scores(f"untuned {reference}", task).mean() < own:
+            missed.append(task.name)
     if shorter:
         notes.append(
             f"A shorter run of {reference} scores better on {', '.join(shorter)}. An optimizer "
             f"must beat that run to reach 1 there, although {reference} itself counts as 1."
+        )
+    if missed:
+        notes.append(
+            f"Untuned {reference} beats tuned {reference} on {', '.join(missed)}. The search "
+            "missed the best setting there, which flatters the others."
         )
     return notes
 
