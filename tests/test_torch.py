@@ -442,6 +442,16 @@ def test_a_compiled_step_notices_unfreezing_and_eval():
         step()
 
 
+def test_lr_starts_at_a_rate_that_is_a_class_attribute():
+    class Fixed(metaopt.base.Optimizer):
+        learning_rate = 0.25
+
+        def rule(self, num_steps):
+            return optax.sgd(self.learning_rate)
+
+    assert Optimizer(mlp(), Fixed()).param_groups[0]["lr"] == 0.25
+
+
 def test_the_lr_of_an_optax_rule_is_its_rate_unless_a_state_of_format_1_had_it_as_a_factor():
     opt, models = baselines.get("adan", learning_rate=0.01), [mlp(), mlp()]
     new, old = (Optimizer(model, opt) for model in models)

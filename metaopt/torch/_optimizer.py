@@ -146,8 +146,8 @@ class Optimizer(torch.optim.Optimizer):
             value = None
             if self._opt.needs_loss:
                 value = self._mean_loss(self._host.take_loss(loss) if stated is None else stated)
-            trained = tuple(param.requires_grad for param in self._model.parameters())
-            _get_ready(self, trained, self.param_groups[0]["mode"])
+            guarded = self._model.parameters() if torch.compiler.is_compiling() else ()
+            _get_ready(self, tuple(p.requires_grad for p in guarded), self.param_groups[0]["mode"])
             scale = self._scale()
             updates = [run.prepare(value, scale, again) for run in self._stepping_runs()]
             for update in updates:
@@ -207,8 +207,6 @@ class Optimizer(torch.optim.Optimizer):
             runs.extend(loaded)
             if runs and self._num_steps is not None:
                 _checkpoints.replan(runs, self._num_steps)
-            if group["lr_was_a_factor"] and not isinstance(_innermost(self._opt), NamedOptax):
-                group["lr_was_a_factor"] = False
             own = {
                 "params": list(range(len(params))),
                 "weight_decay": self.defaults["weight_decay"],
@@ -233,7 +231,8 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _rate(self) -> float:
         """The `lr` at which the steps are `opt`'s own."""
-        return 1.0 if self.param_groups[0]["lr_was_a_factor"] else self._own_rate
+        is_optax = isinstance(_innermost(self._opt), NamedOptax)
+        return 1.0 if is_optax and self.param_groups[0]["lr_was_a_factor"] else self._own_rate
 
     @property
     def _has_average(self) -> bool:
@@ -423,7 +422,7 @@ def _settings(opt: base.Optimizer) -> Mapping[str, Any]:
 
 def _own_setting(opt: base.Optimizer, name: str) -> float:
     """Returns a setting of the innermost optimizer if that is a number, and else 0."""
-    value = _settings(opt).get(name)
+    value = getattr(_innermost(opt), name, _settings(opt).get(name))
     return float(value) if isinstance(value, numbers.Real) else 0.0
 
 
