@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from metaopt.benchmark import Results, records
-from metaopt.benchmark.report import tables
+from metaopt.benchmark.report import plots, tables
 from metaopt.benchmark.report.markup import Table, markdown
 from metaopt.learned import versions
 
@@ -82,17 +82,30 @@ def by_task(results: Results) -> Table:
     return Table("Each task's validation score, as a ratio to Muon's", header, rows, note)
 
 
-def section(results: Results, folders: list[str]) -> list[str]:
+def by_rung(results: Results) -> Table:
+    """Makes a table with a row for each place on each axis of the ladder."""
+    shown = [standing for standing in results.ranking() if standing.optimizer != "muon"]
+    rows = []
+    for axis, tasks in plots.scale_axes(results).items():
+        for task in tasks:
+            muon = tables.final(results.cell("muon", task.name), task.curve)
+            speedups = (str(standing.by_task[task.name]) for standing in shown)
+            rows.append([f"{axis} {task.scale_axes[axis]:,g}", muon, *speedups])
+    header = ["rung", "Muon's score", *(standing.optimizer for standing in shown)]
+    note = " ".join(tables.on_the_reference(results, "muon"))
+    return Table("The speed-up in steps over Muon, along each axis", header, rows, note)
+
+
+def section(results: Results, folder: str) -> list[str]:
     """Writes the tables of one suite, and says how to get its full report."""
     record = results.record
     machine = "{devices} x {kind} with JAX {jax}".format(**record.hardware, **record.versions)
-    commands = (f"$ metaopt report baselines/{name} --out runs/{name}" for name in folders)
     return [
         markdown(summary(results, results.optimizers)),
-        markdown(by_task(results)),
+        markdown(by_rung(results) if plots.scale_axes(results) else by_task(results)),
         f"Each figure rests on {record.settings.seeds} fresh seeds, on {machine}.\n"
         "The full report has every optimizer, interval, curve and chosen setting:",
-        "\n".join(["```console", *commands, "```"]),
+        f"```console\n$ metaopt report baselines/{folder} --out runs/{folder}\n```",
     ]
 
 
@@ -103,7 +116,7 @@ def page() -> str:
     if waiting := [f"`{suite}`" for name, suite in SUITES.items() if name not in found]:
         parts.append(f"These suites have no results yet: {', '.join(waiting)}.")
     for name, results in found.items():
-        parts += [f"## {SUITES[name]}", *section(results, [name])]
+        parts += [f"## {SUITES[name]}", *section(results, name)]
         budget = results.record.settings.max_budget
         parts.append(
             f"Muon ran at 1/{budget} to {budget} times each task's steps, so speed-ups beyond that "

@@ -42,7 +42,7 @@ def draw(results: Results) -> dict[str, Figure]:
     figures = {f"task-{task.name}": _task(results, task, styles) for task in results.record.tasks}
     if tables.has_speedups(results):
         figures["profile"] = _profile(results, styles)
-        if axes := _scale_axes(results):
+        if axes := scale_axes(results):
             figures["scale"] = _scale(results, axes, styles)
     for figure in figures.values():
         _add_legend(figure, styles)
@@ -118,7 +118,7 @@ def _profile(results: Results, styles: _Styles) -> Figure:
     return figure
 
 
-def _scale_axes(results: Results) -> dict[str, list[TaskRecord]]:
+def scale_axes(results: Results) -> dict[str, list[TaskRecord]]:
     """Finds the tasks along each axis of a scale ladder, in rising order."""
     found = collections.defaultdict(list)
     for task in results.tasks():
