@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import metaopt.torch  # noqa: E402
 from metaopt import baselines  # noqa: E402
+from metaopt.torch import _tensors  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -187,7 +188,8 @@ def test_processes_share_the_work_and_take_one_processs_steps(folder, name, ways
             torch.testing.assert_close(weights, expected, rtol=1e-3, atol=tolerance)
             torch.testing.assert_close(weights, results[0][0], rtol=0, atol=0)
             assert 0 < own_flops < 0.75 * flops
-            assert how == "ddp" or name == "shampoo" or own_state < 0.8 * state_size(optimizer)
+            if how != "ddp" and name != "shampoo" and _tensors.SPLITS_UNEVENLY:
+                assert own_state < 0.8 * state_size(optimizer)
 
 
 def test_trainer_under_fsdp2_takes_one_processs_steps_and_resumes_exactly(tmp_path):

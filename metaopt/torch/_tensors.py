@@ -18,6 +18,9 @@ if dist.is_available():
     from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 _WORTH_SPLITTING = 1024
+# Older versions gather uneven shards of a later axis into a tensor with gaps in its memory. A
+# checkpoint that is broadcast from one process would scramble it.
+SPLITS_UNEVENLY = torch.__version__ >= "2.13"
 
 
 def is_distributed() -> bool:
@@ -125,9 +128,13 @@ class Placement:
             return None
         view = self._matrices.get(shape[-2:])  # type: ignore[arg-type]
         if view is not None and (axis := self.axes[view.path]) is not None:
-            return len(shape) - (1 if view.axes[axis] == "o" else 2)
-        longest = len(shape) - (1 if shape[-1] > shape[-2] else 2)
-        return longest if math.prod(shape) >= _WORTH_SPLITTING else None
+            axis = len(shape) - (1 if view.axes[axis] == "o" else 2)
+        elif math.prod(shape) >= _WORTH_SPLITTING:
+            axis = len(shape) - (1 if shape[-1] > shape[-2] else 2)
+        else:
+            return None
+        is_even = shape[axis] % self._mesh.size(self._mesh_axis) == 0
+        return axis if is_even or axis == 0 or SPLITS_UNEVENLY else None
 
     @torch.inference_mode(False)  # or a step outside that mode could not change the tensor
     def zeros(self, owner: str | None, shape: Shape, dtype: torch.dtype) -> Tensor:
