@@ -17,7 +17,7 @@ from metaopt._util.errors import MetaoptError, check_non_negative, check_positiv
 from metaopt.baselines.from_optax import NamedOptax
 from metaopt.baselines.wrappers import Wrapper
 from metaopt.layout import Layout
-from metaopt.torch import _checkpoints, _closure, _modules, _tensors, _trainers
+from metaopt.torch import _checkpoints, _closure, _handles, _modules, _tensors, _trainers
 from metaopt.torch._modules import Params
 from metaopt.torch._rule import OPEN_ENDED, beneath_averages, ever_averages
 from metaopt.torch._run import Run, State
@@ -84,6 +84,7 @@ class Optimizer(torch.optim.Optimizer):
         self._model, self._opt, self._layout = _modules.unwrap(model), opt, layout or Layout()
         self._num_steps = num_steps
         self._runs: list[Run] = []
+        self._handle = _handles.new(self)
         self._host = _trainers.Host(wrapped_model=model)
         self._own_rate = _own_setting(opt, "learning_rate") or 1.0
         defaults = {"lr": self._own_rate, "weight_decay": _own_setting(opt, "weight_decay")}
@@ -95,6 +96,9 @@ class Optimizer(torch.optim.Optimizer):
         names = "_model", "_opt", "_layout", "_num_steps", "_runs", "_own_rate"
         own = {name: getattr(self, name) for name in names}
         return super().__getstate__() | own | {"_host": _trainers.Host(facts=self._host.facts)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_handle": _handles.new(self)})
 
     def describe(self) -> str:
         """Returns the table of `Layout.describe`: how the optimizer reads each parameter."""
@@ -147,7 +151,9 @@ class Optimizer(torch.optim.Optimizer):
             if self._opt.needs_loss:
                 value = self._mean_loss(self._host.take_loss(loss) if stated is None else stated)
             guarded = self._model.parameters() if torch.compiler.is_compiling() else ()
-            _get_ready(self, tuple(p.requires_grad for p in guarded), self.param_groups[0]["mode"])
+            # PyTorch 2.11 does not guard on `requires_grad`, but it notices a new gradient.
+            flags = tuple((p.requires_grad, p.grad is None) for p in guarded)
+            _get_ready(self._handle, flags, self.param_groups[0]["mode"])
             scale = self._scale()
             updates = [run.prepare(value, scale, again) for run in self._stepping_runs()]
             for update in updates:
@@ -404,9 +410,9 @@ class Optimizer(torch.optim.Optimizer):
 
 
 @torch.compiler.assume_constant_result  # so it runs while `torch.compile` traces, and not after
-def _get_ready(optimizer: Optimizer, *guards: Hashable) -> bool:
+def _get_ready(optimizer: str, *guards: Hashable) -> bool:
     """A compiled step is traced again, and so comes here, when one of the `guards` changes."""
-    optimizer._get_ready()
+    _handles.OBJECTS[optimizer]._get_ready()
     return True
 
 

@@ -14,7 +14,7 @@ from metaopt._rules.facts import Facts
 from metaopt._util.errors import MetaoptError
 from metaopt.base import Optimizer
 from metaopt.layout import Layout, read
-from metaopt.torch import _modules, _tensors
+from metaopt.torch import _handles, _modules, _tensors
 from metaopt.torch._modules import Params
 from metaopt.torch._rule import MASTER, OPEN_ENDED, Inputs, Leaf, Rule, ever_averages
 from metaopt.torch._translation import kernels
@@ -49,10 +49,14 @@ class Run:
         self._averages: set[int] = set()  # the checksums of those that the model has held
         self._slots = [(leaf.owner or self.first, leaf.name) for leaf in self.rule.leaves]
         self.device = self._placement.device
+        self._handle = _handles.new(self)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {k: v for k, v in vars(self).items() if k not in ("rule", "_placement")}
         return kept | {"_programs": {}, "replicas": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _handle=_handles.new(self))
 
     @functools.cached_property
     def rule(self) -> Rule:
@@ -217,7 +221,7 @@ class Run:
 
     def _update(self, inputs: Inputs) -> None:
         dtypes = tuple(tuple(grad.dtype for grad in grads) for grads in inputs.grads)
-        key = _translated(self, dtypes, inputs.has_grad is not None)
+        key = _translated(self._handle, dtypes, inputs.has_grad is not None)
         with _without_autocast(self.device):
             self._programs[key](self._flat(inputs))
 
@@ -292,8 +296,8 @@ class Run:
 
 
 @torch.compiler.assume_constant_result  # so it runs while `torch.compile` traces, and not after
-def _translated(run: Run, dtypes: Sequence[Sequence[torch.dtype]], has_idle: bool) -> str:
-    return run.translate_update(dtypes, has_idle)
+def _translated(run: str, dtypes: Sequence[Sequence[torch.dtype]], has_idle: bool) -> str:
+    return _handles.OBJECTS[run].translate_update(dtypes, has_idle)
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
