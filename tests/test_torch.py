@@ -1,4 +1,7 @@
-"""The PyTorch bridge, against PyTorch's own optimizers and against the same steps in JAX."""
+"""The PyTorch bridge, against PyTorch's own optimizers and against the same steps in JAX.
+
+Like the other tests of the bridge, these use a GPU if there is one.
+"""
 
 import contextlib
 import copy
@@ -29,10 +32,12 @@ from torch.nn.utils import prune  # noqa: E402
 
 from metaopt.torch import Optimizer, _modules  # noqa: E402
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def mlp(dtype=torch.float32):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).to(dtype)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).to(DEVICE, dtype)
 
 
 def adamw():
@@ -52,7 +57,7 @@ class Polyak(metaopt.base.Optimizer):
 
 
 def loss_of(model):
-    inputs = torch.linspace(-1, 2, 20).reshape(5, 4).to(next(model.parameters()).dtype)
+    inputs = torch.linspace(-1, 2, 20).reshape(5, 4).to(next(model.parameters()))
     return (model(inputs) - 1).abs().square().mean()
 
 
@@ -73,7 +78,7 @@ def weights(model):
         name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
         for name, p in model.named_parameters()
     }
-    return {name: tensor.numpy() for name, tensor in wide.items()}
+    return {name: tensor.cpu().numpy() for name, tensor in wide.items()}
 
 
 def assert_equal(actual, expected):
@@ -116,7 +121,7 @@ def test_steps_equal_those_in_jax_and_continue_exactly(make):
         optimizer.zero_grad()
         loss = loss_of(model)
         loss.backward()
-        grads = {name: p.grad.numpy().copy() for name, p in model.named_parameters()}
+        grads = {name: p.grad.cpu().numpy().copy() for name, p in model.named_parameters()}
         state = update(state, grads, loss.item())
         assert optimizer.step(loss=loss) is loss
     assert_close(weights(model), state.params, atol=1e-5)
@@ -203,7 +208,8 @@ def test_tied_weights_and_sparse_gradients():
     def run(make):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5), nn.Embedding(5, 2, sparse=True))
-        model[1].weight, tokens = model[0].weight, torch.tensor([1, 1, 3])
+        model.to(DEVICE)
+        model[1].weight, tokens = model[0].weight, torch.tensor([1, 1, 3], device=DEVICE)
         return train(
             model, make(model), 3, lambda m: m[:2](tokens).sin().sum() + m[2](tokens).sin().sum()
         )
@@ -281,7 +287,7 @@ def test_it_follows_a_model_that_is_cast_or_reloaded():
         change(ours)
         change(theirs)
         assert_close(train(ours, optimizer), train(theirs, reference))
-    ours[2] = nn.Linear(6, 2).double()
+    ours[2] = nn.Linear(6, 2).to(DEVICE, torch.float64)
     with pytest.raises(MetaoptError, match=r"~/2/weight of shape \(3, 6\)"):
         train(ours, optimizer)
 
@@ -302,7 +308,7 @@ def test_copies_and_saved_states_are_independent():
 
 def test_schedulers_and_loss_scaling_work_as_with_pytorchs_adamw():
     def run(make):
-        model, scaler = mlp(), torch.amp.GradScaler("cpu")
+        model, scaler = mlp(), torch.amp.GradScaler(DEVICE)
         optimizer = make(model)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, 8, cycle_momentum=False)
         for factor in 1, 1, torch.inf, 1, 1:
@@ -318,7 +324,8 @@ def test_schedulers_and_loss_scaling_work_as_with_pytorchs_adamw():
 
 def test_sam_repeats_the_closure_uphill_and_leaves_no_trace():
     def noisy():
-        return nn.Sequential(mlp(), nn.BatchNorm1d(3, affine=False), nn.Dropout(), nn.Linear(3, 1))
+        layers = mlp(), nn.BatchNorm1d(3, affine=False), nn.Dropout(), nn.Linear(3, 1)
+        return nn.Sequential(*layers).to(DEVICE)
 
     theirs = noisy()
     theirs[0][2].bias = None  # batch norm cancels it, and Adam would amplify its rounding error
@@ -436,7 +443,9 @@ def test_a_compiled_step_notices_unfreezing_and_eval():
         before = model[0].requires_grad_(is_trained).weight.clone()
         loss_of(model).backward()
         step()
-    assert_close(model[0].weight.detach(), (before - 0.1 * model[0].weight.grad).detach())
+    assert_close(
+        weights(model)["0.weight"], (before - 0.1 * model[0].weight.grad).numpy(force=True)
+    )
     optimizer.eval()
     with pytest.raises(Exception, match=r"optimizer.train\(\)"):
         step()
@@ -539,7 +548,7 @@ def test_an_average_goes_on_towards_a_parameter_that_rests(wrap):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_weights_lose_no_step_to_rounding_and_resume_exactly(dtype):
     def make():
-        model = nn.ParameterList([torch.ones(2, dtype=dtype)])
+        model = nn.ParameterList([torch.ones(2, dtype=dtype, device=DEVICE)])
         return model, Optimizer(model, baselines.Adam(1e-4))
 
     def total(model):
@@ -660,7 +669,7 @@ def split(model):
         (lambda m: Optimizer(m, adamw()).add_param_group({"params": []}), "Groups"),
         (lambda m: Optimizer(m, adamw(), layout=metaopt.Layout(heads=["x"])).step(), "matches no"),
         (lambda m: with_setting(m, baselines.ScheduleFreeAdamW(0.1), lr=1), "averages its own"),
-        (lambda m: Optimizer(split(m), adamw()).step(), "both cpu and meta"),
+        (lambda m: Optimizer(split(m), adamw()).step(), "on both c.* and meta"),
         (lambda m: Optimizer(overlapping(m), adamw()).step(), "share their memory"),
         (lambda m: with_setting(m, weight_decay=0.2), "Give weight_decay to opt"),
         (lambda m: with_setting(m, lr=-1.0), "lr must be"),

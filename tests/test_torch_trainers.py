@@ -78,7 +78,8 @@ def by_hand(opt, steps, num_steps=None, epochs=None, decay=False):
 
 
 def assert_same(model, other, tolerance=1e-6):
-    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=tolerance)
+    states = model.state_dict(), other.state_dict()
+    torch.testing.assert_close(*states, rtol=0, atol=tolerance, check_device=False)
 
 
 def hugging_face(folder, model, opt, by="optimizers", rows=ROWS, **options):
@@ -86,7 +87,7 @@ def hugging_face(folder, model, opt, by="optimizers", rows=ROWS, **options):
         "optimizers": (Optimizer(model, opt), None),
         "optimizer_cls_and_kwargs": (Optimizer, {"opt": opt}),
     }
-    arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **options)
+    arguments = transformers.TrainingArguments(folder, report_to=[], **options)
     return transformers.Trainer(
         model, arguments, train_dataset=rows, eval_dataset=rows, **{by: given[by]}
     )
@@ -157,9 +158,7 @@ def fit(folder, opt, resume=None, **options):
     monitor = lightning.pytorch.callbacks.LearningRateMonitor(log_weight_decay=True)
     options["callbacks"] = [monitor, *options.get("callbacks", [])]
     logger = lightning.pytorch.loggers.CSVLogger(folder)
-    trainer = lightning.Trainer(
-        default_root_dir=folder, accelerator="cpu", logger=logger, **options
-    )
+    trainer = lightning.Trainer(default_root_dir=folder, devices=1, logger=logger, **options)
     loader = torch.utils.data.DataLoader(ROWS, 8)
     trainer.fit(model := Net(opt), loader, loader, ckpt_path=resume)
     return model, trainer
@@ -191,7 +190,7 @@ def test_lightning_finds_an_optimizer_that_was_made_beforehand(tmp_path):
     model = Net()
     optimizer = Optimizer(model, attentive())
     model.configure_optimizers = lambda: optimizer
-    trainer = lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", max_epochs=2)
+    trainer = lightning.Trainer(default_root_dir=tmp_path, devices=1, max_epochs=2)
     trainer.fit(model, torch.utils.data.DataLoader(ROWS, 8))
     assert_same(model, by_hand(attentive(), 8, epochs=2))
 
@@ -211,7 +210,7 @@ def test_lightning_shares_its_max_steps_among_the_optimizers(tmp_path):
 
     model = Pair()
     model.other, model.automatic_optimization = nn.Linear(1, 1), False
-    trainer = lightning.Trainer(default_root_dir=tmp_path, accelerator="cpu", max_steps=16)
+    trainer = lightning.Trainer(default_root_dir=tmp_path, devices=1, max_steps=16)
     trainer.fit(model, torch.utils.data.DataLoader(ROWS, 8))
     assert_same(model.head, by_hand(decaying, 8).head)
 

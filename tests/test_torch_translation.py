@@ -18,6 +18,7 @@ nn = torch.nn
 from metaopt.torch import Optimizer, _modules  # noqa: E402
 from metaopt.torch._translation import kernels, program  # noqa: E402
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ORDER = np.array([3, -1, 9, 0])
 FUNCTIONS = {
     "integers": lambda x: [(7 * x).astype(int) // 2, (7 * x).astype(int) % 3, jnp.round(x)],
@@ -57,10 +58,10 @@ def test_operations_give_what_jax_gives(name):
     expected = list(map(np.array, jax.jit(FUNCTIONS[name])(x)))
     arguments = [program.Argument(array) for array in (x, *expected)]
     module = program.translate(
-        lambda x, *_: dict(enumerate(FUNCTIONS[name](x), 1)), arguments, torch.device("cpu")
+        lambda x, *_: dict(enumerate(FUNCTIONS[name](x), 1)), arguments, DEVICE
     )
-    module(tensors := [torch.tensor(x), *(torch.tensor(np.zeros_like(y)) for y in expected)])
-    assert_close([tensor.numpy() for tensor in tensors], [x, *expected], atol=1e-5)
+    module(tensors := [torch.tensor(y, device=DEVICE) for y in (x, *map(np.zeros_like, expected))])
+    assert_close([tensor.cpu().numpy() for tensor in tensors], [x, *expected], atol=1e-5)
     assert ("through_numpy" in module.code) == (name == "on the host")
 
 
@@ -127,8 +128,8 @@ def layers():
 
 
 def follow_jax(model, opt, steps):
-    params = _modules.parameters(model)
-    start = {path: param.detach().numpy().copy() for path, param in params.items()}
+    params = _modules.parameters(model.to(DEVICE))
+    start = {path: param.numpy(force=True).copy() for path, param in params.items()}
     layout = _modules.layout(model, params, metaopt.Layout())
     optimizer = Optimizer(model, opt, 30)
     state = jax.jit(lambda params: opt.init(params, num_steps=30, layout=layout))(start)
@@ -139,17 +140,17 @@ def follow_jax(model, opt, steps):
         return opt.update(state, grads, loss, key=key, grad_fn=lambda point: grads)
 
     for step in range(steps):
-        grads = {path: torch.randn_like(param) for path, param in params.items()}
+        grads = {path: torch.randn(param.shape) for path, param in params.items()}
 
         def closure(grads=grads, loss=3 / (step + 1)):
             for path, param in params.items():
-                param.grad = grads[path]
+                param.grad = grads[path].to(DEVICE)
             return loss
 
         state = update(state, jax.tree.map(torch.Tensor.numpy, grads), optimizer.step(closure))
     optimizer.eval()
     for path, expected in jax.device_get(opt.get_eval_params(state)).items():
-        error = abs(params[path].detach().numpy() - expected).max()
+        error = abs(params[path].numpy(force=True) - expected).max()
         assert error <= 2e-3 * abs(expected - start[path]).max() + 1e-6, path
 
 
@@ -159,6 +160,7 @@ EVERY = [*registry.all_names(), *learned.names(), "pretrained1", "pretrained2", 
 @pytest.mark.parametrize("name", slow_except(EVERY, "muon", "wrapped"))
 def test_every_optimizer_takes_the_steps_that_it_takes_in_jax(name, monkeypatch):
     monkeypatch.setattr(program, "_WORTH_UNSTACKING", 0)
+    monkeypatch.setattr(program, "_WORTH_UNSTACKING_ON_GPU", 0)
     follow_jax(layers(), make(name), steps=12)
 
 
@@ -204,7 +206,7 @@ def test_the_shipped_step_reads_no_value_on_the_host(dtype):
 
 @pytest.mark.slow
 def test_the_shipped_step_compiles_as_one_graph():
-    models, graphs = [with_gradients(layers()) for _ in range(2)], []
+    models, graphs = [with_gradients(layers().to(DEVICE)) for _ in range(2)], []
     eager, compiled = (Optimizer(model, metaopt.pretrained(), 10) for model in models)
     step = torch.compile(compiled.step, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     for _ in range(3):

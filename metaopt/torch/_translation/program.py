@@ -17,7 +17,7 @@ from metaopt.torch._translation.operations import Value
 from metaopt.torch._translation.unstacking import unstack
 
 # Smaller matrices stay stacked, since launching an operation would cost more than running it.
-_WORTH_UNSTACKING = 1 << 15
+_WORTH_UNSTACKING, _WORTH_UNSTACKING_ON_GPU = 1 << 15, 1 << 22
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
 
 
@@ -58,7 +58,8 @@ def translate(
         for index, value in zip(sorted(results), jaxprs.read(jaxpr, inputs), strict=True)
         if value is not inputs[index] and value.size
     ]
-    writes = ordering.recompute(unstack(fused(writes), 0 if team else _WORTH_UNSTACKING))
+    least = _WORTH_UNSTACKING if device.type == "cpu" else _WORTH_UNSTACKING_ON_GPU
+    writes = ordering.recompute(unstack(fused(writes), 0 if team else least))
     writes = [x.but(inputs=[x.inputs[0], _own(x.inputs[1])]) for x in _deduplicated(writes)]
     if team is None:
         return _Writer(ordering.order(writes, None), device).module([])
