@@ -27,7 +27,9 @@ SECTIONS = {
     # The most telling first, in case time runs out.
     "accelerator": [
         "pes adafac_mlp 4 1024",
-        *(f"update {name} 96" for name in ("adam -", "adafac_mlp 4", "pretrained -", "muon -")),
+        "step_ratio gpt2 muon",
+        "update adam - 96",
+        "update adafac_mlp 4 96",
     ],
 }
 CHECKS = {

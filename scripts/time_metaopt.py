@@ -181,6 +181,7 @@ def step_ratio(tree: str, baseline: str) -> Figures:
     shapes = {
         "matrices": [jax.ShapeDtypeStruct((1024, 1024), jnp.float32)] * 4,
         "transformer": transformer(width=128, tokens=1000),
+        "gpt2": transformer(),
         "embedding": {"embedding": jax.ShapeDtypeStruct((50_000, 64), jnp.float32)},
     }[tree]
     rng = np.random.default_rng(0)
@@ -255,10 +256,11 @@ def overhead(name: str) -> Figures:
 
 def machine() -> dict[str, Any]:
     """The rates that set the floors: a large matrix product, and a large copy."""
-    matrix, vector = jnp.ones((2048, 2048)), jnp.ones(1 << 25)
+    side = 2048 if jax.default_backend() == "cpu" else 8192  # or a GPU's launch would be timed
+    matrix = jax.random.normal(jax.random.key(0), (side, side)) / side**0.5
     work = {
-        "gflop_per_s": (lambda x: x @ x, matrix, 2 * 2048**3),
-        "gb_per_s": (lambda x: x + 1, vector, 8 << 25),
+        "gflop_per_s": (lambda x: x @ x, matrix, 2 * side**3),
+        "gb_per_s": (lambda x: x + 1, jnp.ones(8 * side**2), 64 * side**2),
     }
     figures = hardware()
     for name, (function, x, amount) in work.items():

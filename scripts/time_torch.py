@@ -4,9 +4,10 @@ The model is a transformer of 10M parameters with fixed gradients. The JAX updat
 donates its parameters and state. Muon is `torch.optim.Muon` on the hidden matrices, with AdamW on
 the rest. It multiplies in bfloat16, which some CPUs do much faster than float32 and others much
 slower, so it is timed in float32 too. Peak memory is what PyTorch allocates for an optimizer's
-state and two steps.
+state and two steps. Everything runs on a GPU if PyTorch finds one, and JAX must then find it too.
 """
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -25,12 +26,13 @@ from metaopt.learned import resolve
 from metaopt.torch import _modules
 
 NUM_STEPS = 10_000
+ON_GPU = torch.cuda.is_available()
 Step = Callable[[], object]
 
 
-def transformer(layers: int, width: int) -> nn.Module:
+def transformer(layers: int, width: int, tokens: int) -> nn.Module:
     blocks = [nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(layers)]
-    model = nn.Sequential(nn.Embedding(8192, width), *blocks)
+    model = nn.Sequential(nn.Embedding(tokens, width), *blocks).to("cuda" if ON_GPU else "cpu")
     for param in model.parameters():
         param.grad = 1e-3 * torch.randn_like(param)
     return model
@@ -44,7 +46,7 @@ def native_step(model: nn.Module, opt: base.Optimizer) -> Step:
 def jax_step(model: nn.Module, opt: base.Optimizer) -> Step:
     tensors = _modules.parameters(model)
     params = {path: jnp.array(p.numpy(force=True)) for path, p in tensors.items()}
-    grads = {path: jnp.array(np.asarray(p.grad)) for path, p in tensors.items()}
+    grads = {path: jnp.array(torch.as_tensor(p.grad).cpu().numpy()) for path, p in tensors.items()}
     layout = _modules.layout(model, tensors, metaopt.Layout())
     state = jax.jit(lambda params: opt.init(params, num_steps=NUM_STEPS, layout=layout))(params)
     update = jax.jit(opt.update, donate_argnums=0)
@@ -68,6 +70,12 @@ def in_float32(step: Step) -> Step:
 
 
 def peak_bytes(step: Step) -> int:
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        step()
+        return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
         step()
@@ -82,8 +90,10 @@ def main(
     steps: int = 3,
     layers: int = 10,
     width: int = 256,
+    tokens: int = 8192,
     cpu_time: bool = False,
     bfloat16: bool = True,
+    tf32: bool = False,
 ) -> None:
     """Prints the first step's time, each side's median time, their ratios, and the peak memory.
 
@@ -93,12 +103,23 @@ def main(
         steps: The number of steps in a round.
         layers: The transformer's blocks, of 12 tensors each.
         width: The transformer's width.
+        tokens: The rows of its embedding.
         cpu_time: Count the process's CPU time, which a busy machine disturbs less.
         bfloat16: Time Muon in bfloat16 too. A CPU that emulates that needs many seconds a step.
+        tf32: Let PyTorch multiply float32 matrices in TF32, as JAX does on a GPU.
     """
-    clock = time.process_time if cpu_time else time.perf_counter
+    if ON_GPU:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        jax.config.update("jax_platforms", "cuda,cpu")
+
+    def clock() -> float:
+        if ON_GPU:
+            torch.cuda.synchronize()
+        return time.process_time() if cpu_time else time.perf_counter()
+
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
     torch.manual_seed(0)
-    model, opt = transformer(layers, width), resolve.optimizer(optimizer).build()
+    model, opt = transformer(layers, width, tokens), resolve.optimizer(optimizer).build()
     start = clock()
     sides = {"PyTorch": native_step(model, opt)}
     sides["PyTorch"]()
@@ -118,7 +139,7 @@ def main(
     for name, own in seconds.items():
         ratios = np.divide(seconds["PyTorch"], own)
         print(
-            f"{name}: {1e3 * statistics.median(own):.0f} ms a step. Ours takes "
+            f"{name}: {1e3 * statistics.median(own):.1f} ms a step. Ours takes "
             f"{np.median(ratios):.2f} times that ({ratios.min():.2f} to {ratios.max():.2f})."
         )
     weights = sum(param.nbytes for param in model.parameters())
