@@ -91,7 +91,6 @@ def test_without_num_steps_the_average_is_good_at_every_step():
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_the_open_ended_comparison_reads_the_average_of_a_run_that_was_told_nothing():
     opt = runpy.run_path(str(ROOT / "scripts/compare_open_ended.py"))["Stopped"](0.25)
 
@@ -106,6 +105,7 @@ def test_the_open_ended_comparison_reads_the_average_of_a_run_that_was_told_noth
     assert np.abs(read["first"] - state.params["first"]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_learning_past_its_end_and_a_step_too_many_does_no_harm():
     def after(steps):
         return train(fresh(0), fresh(1), steps, num_steps=100)
