@@ -38,10 +38,8 @@ hidden layer as their head. Both suites were seen while version 2 was designed.
 vectors were tuned."""
 
 
-def read(name: str) -> Results | None:
-    """Reads a benchmark's results, if it has run."""
-    path = ROOT / "baselines" / name / records.FILE_NAME
-    return Results.read(path) if path.exists() else None
+def read(name: str) -> Results:
+    return Results.read(ROOT / "baselines" / name / records.FILE_NAME)
 
 
 def shipped(results: Results) -> str:
@@ -112,11 +110,9 @@ def section(results: Results, folder: str) -> list[str]:
 def page() -> str:
     """Returns the text of docs/leaderboard.md."""
     parts = [INTRODUCTION]
-    found = {name: results for name in SUITES if (results := read(name))}
-    if waiting := [f"`{suite}`" for name, suite in SUITES.items() if name not in found]:
-        parts.append(f"These suites have no results yet: {', '.join(waiting)}.")
-    for name, results in found.items():
-        parts += [f"## {SUITES[name]}", *section(results, name)]
+    for name, suite in SUITES.items():
+        results = read(name)
+        parts += [f"## {suite}", *section(results, name)]
         budget = results.record.settings.max_budget
         parts.append(
             f"Muon ran at 1/{budget} to {budget} times each task's steps, so speed-ups beyond that "
@@ -131,7 +127,6 @@ def page() -> str:
 def readme_table() -> str:
     """Returns what stands between the README's two leaderboard comments."""
     results = read("real_valid_2")
-    assert results is not None
     names = [name for name in results.optimizers if name.startswith("pretrained")]
     names += ["soap", "muon", "adamw", *results.record.untuned]
     return markdown(summary(results, names))
