@@ -37,8 +37,8 @@ GPT2 = NanoGPT(
 )
 VALID_BATCHES = 16
 
-Run = Callable[[int], Iterator[tuple[float, base.OptState]]]
-"""A run takes a seed, and yields the validation loss and the state after each tenth of it."""
+Run = Callable[[int], Iterator[float]]
+"""A run takes a seed, and yields the validation loss after each tenth of it."""
 
 
 def dictionaries() -> np.ndarray:
@@ -74,7 +74,7 @@ class Runs:
         start = init.lower(shapes).compile()
         update = jax.jit(opt.update, donate_argnums=0).lower(*arguments).compile()
 
-        def run(seed: int) -> Iterator[tuple[float, base.OptState]]:
+        def run(seed: int) -> Iterator[float]:
             state, points = start(self.weights(seed)), curve_steps(steps)
             order = np.random.default_rng(seed).permutation(len(self.train))[:steps]
             for step, place in enumerate(order, 1):
@@ -83,7 +83,7 @@ class Runs:
                 if step in points:
                     params = opt.get_eval_params(state)
                     losses = [float(self.gradient(params, rows)[0]) for rows in self.valid]
-                    yield float(np.mean(losses)), state
+                    yield float(np.mean(losses))
 
         return run
 
@@ -109,7 +109,7 @@ def main(out: Path, specs: list[str], /, steps: int = GPT2.num_steps, seed: int 
         compiled = pool.map(lambda opt: runs.compile(opt, steps), new.values())
         for name in names:
             if name in new:
-                curves[name] = [round(loss, 4) for loss, _ in next(compiled)(seed)]
+                curves[name] = [round(loss, 4) for loss in next(compiled)(seed)]
                 stored.write_text(json.dumps(curves) + "\n")
             print(f"{curves[name][-1]:.4f}  {name}", flush=True)
 
