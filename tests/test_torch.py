@@ -669,7 +669,7 @@ def split(model):
         (lambda m: Optimizer(m, adamw()).add_param_group({"params": []}), "Groups"),
         (lambda m: Optimizer(m, adamw(), layout=metaopt.Layout(heads=["x"])).step(), "matches no"),
         (lambda m: with_setting(m, baselines.ScheduleFreeAdamW(0.1), lr=1), "averages its own"),
-        (lambda m: Optimizer(split(m), adamw()).step(), "on both c.* and meta"),
+        (lambda m: Optimizer(split(m), adamw()).step(), f"both {DEVICE}(:0)? and meta"),
         (lambda m: Optimizer(overlapping(m), adamw()).step(), "share their memory"),
         (lambda m: with_setting(m, weight_decay=0.2), "Give weight_decay to opt"),
         (lambda m: with_setting(m, lr=-1.0), "lr must be"),
