@@ -133,6 +133,26 @@ def test_the_limit_grows_by_its_law_while_the_gradient_never_changes():
     assert_close(log_limit(), np.log(1e-3) + sum(2.2 / (t + 7) for t in range(2, 13)))
 
 
+@pytest.mark.parametrize(
+    ("hint", "limit", "warm_up"), [(np.nan, 1e-3, 2), (1.0, 1e-3, 2), (0.0, 1e-2, 2 + 1000 / 50)]
+)
+def test_only_weights_that_are_stated_fresh_warm_up_with_the_run(hint, limit, warm_up, monkeypatch):
+    """A long warm-up would let the limit of trained weights grow until they counted as fresh."""
+    plain, rates = Controller.hyperparameters, []
+
+    def recorded(self, plan, *arguments):
+        rates.append(plan.rate)
+        return plain(self, plan, *arguments)
+
+    monkeypatch.setattr(Controller, "hyperparameters", recorded)
+    architecture = learned.get("closed_loop", network=False)
+    opt = architecture.opt_fn(architecture.init(KEY))
+    opt.update(opt.init(jnp.ones(1), num_steps=1000, facts=Facts(np.nan, hint)), jnp.ones(1))
+    assert float(rates[-1]) == pytest.approx(
+        -np.expm1(-1 / warm_up) / (1000 + limit**-2) ** 0.5, 1e-4
+    )
+
+
 def limit_of(width, hint=np.nan):
     sides, roles = np.full(1, width, "float32"), np.eye(4, 1, dtype="float32")
     return Limit.start(Tensors(sides, 4 * sides, roles), jnp.float32(hint))
@@ -294,12 +314,15 @@ def pinned_path(**hints):
 
 
 PINNED = [
-    ({}, [-0.17, -7.2411, -2.1349, -3.4623, -0.2728, -12.439, -4.6701, -6.8987]),
+    ({}, [-0.1784, -7.8022, -2.1187, -3.6252, -0.2862, -13.5127, -4.7625, -7.2438]),
     (
         {"epochs": 20, "fine_tuning": False},
-        [-1.5211, -28.4343, -7.0795, -9.7941, -1.6661, -32.7322, -8.7049, -11.8783],
+        [-1.5325, -29.2197, -6.7167, -9.6703, -1.6806, -33.7609, -8.3256, -11.714],
     ),
-    ({"fine_tuning": True}, [-0.1052, -4.86, -1.3144, -2.3799, -0.1857, -9.2082, -3.4685, -5.1556]),
+    (
+        {"fine_tuning": True},
+        [-0.1119, -5.2875, -1.3165, -2.5093, -0.195, -10.0112, -3.537, -5.3992],
+    ),
 ]
 
 

@@ -46,7 +46,7 @@ _USUAL_ALPHA, _LEAST_ALPHA_BY_HORIZON = 1 / (1 + math.e), 80  # of the momentum
 _USUAL_SIZES = 0.04, 4.0  # of a model's matrices, as multiples of their `floor`
 _OPEN_HORIZON, _LEAST_OPEN_HORIZON, _OPEN_PROGRESS = 6, 100, 1 / 3
 _SHORT_HORIZON = 200
-_REWARMING = 0.2  # as a share of the declared steps
+_WARM_UP, _REWARMING = 0.02, 0.2  # as shares of the declared steps
 _INTERPOLATION = 0.55  # the beta of the schedule-free form
 
 
@@ -130,7 +130,8 @@ class ByFeedback(Controller):
         o = _by_length(o, evidence, jnp.where(is_open, 1, time.horizon))
         o = _by_shape(o, tensors, 1 - jnp.asarray(evidence.is_exact))
         log_limit = loops.limit.present + evidence.regularisation * (1 - evidence.is_trained)
-        warm_up = -jnp.expm1(-time.step / 2)
+        # The limit's growth is a warm-up. Weights that are stated to be fresh skip most of that.
+        warm_up = -jnp.expm1(-time.step / (2 + (memory.fine_tuning == 0) * _WARM_UP * time.horizon))
         rate = warm_up * schedule * jax.lax.rsqrt(time.horizon + jnp.exp(-2 * log_limit))
         memory = memory._replace(regimes=loops._replace(averaged=averaged))
         return Plan(o, time, rate, schedule, alpha), memory
