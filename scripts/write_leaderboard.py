@@ -10,7 +10,7 @@ from metaopt.learned import versions
 
 ROOT = Path(__file__).parent.parent
 README_TABLE = re.compile(r"(?<=<!-- leaderboard -->\n).*?(?=\n<!-- /leaderboard -->)", re.DOTALL)
-SUITES = {"real_valid_2": "real_valid@2", "real_test_2": "real_test@2", "ladder": "ladder"}
+SUITES = {"real_test_2": "real_test@2", "real_valid_2": "real_valid@2", "ladder": "ladder"}
 
 INTRODUCTION = """\
 # Leaderboards
@@ -20,8 +20,15 @@ INTRODUCTION = """\
 [Real tasks](real_tasks.md) describes the tasks. A loss ratio below 1 beats tuned Muon, and so does
 a speed-up above 1. "Compute with tuning" is the time of all trials and one final run, over
 Muon's. The row "its loops alone" is version 3 without hints, with its network's outputs at zero.
+With "learned constants", those outputs are constants that had as much meta-training as the network.
 The untuned rivals' settings were chosen on `real_valid@2`, with a hidden layer declared as the head
 in four of its tasks."""
+
+CHECKS = {
+    "large_fine_tuning": "Published models",
+    "held_out": "Small tasks, by training loss",
+    "left_out": "A kind of training that was left out",
+}
 
 SHORT_RUNS = """\
 ## More rivals on short supervised runs
@@ -107,6 +114,16 @@ def section(results: Results, folder: str) -> list[str]:
     ]
 
 
+def check(folder: str) -> list[str]:
+    """Writes the ratios of a smaller benchmark."""
+    results = read(folder)
+    return [
+        markdown(tables.gaps(results)),
+        f"Each figure rests on {results.settings.seeds} fresh seeds. "
+        f"[`{folder}.toml`](../baselines/{folder}.toml) has the settings.",
+    ]
+
+
 def page() -> str:
     """Returns the text of docs/leaderboard.md."""
     parts = [INTRODUCTION]
@@ -121,12 +138,14 @@ def page() -> str:
         cells = [c for c in results.record.cells if c.outcome and c.outcome.on_edge]
         if edges := ", ".join(f"{cell.optimizer} on {cell.task}" for cell in cells):
             parts.append(f"These winners have a setting at the edge of its range: {edges}.")
+    for name, title in CHECKS.items():
+        parts += [f"## {title}", *check(name)]
     return "\n\n".join([*parts, SHORT_RUNS]) + "\n"
 
 
 def readme_table() -> str:
     """Returns what stands between the README's two leaderboard comments."""
-    results = read("real_valid_2")
+    results = read("real_test_2")
     names = [name for name in results.optimizers if name.startswith("pretrained")]
     names += ["soap", "muon", "adamw", *results.record.untuned]
     return markdown(summary(results, names))
