@@ -78,8 +78,12 @@ def test_the_scale_at_which_weights_are_stored_hardly_matters(scale):
 
 @pytest.mark.slow
 def test_a_head_of_an_unusual_name_trains_as_well_as_a_declared_one():
-    declared = train(fresh(0), fresh(1), 400, layout=Layout(heads="proj"))[0]
-    assert train(fresh(0), fresh(1), 400, 1.0, np.nan)[0] < 1.15 * declared
+    """One pair of runs may differ by a quarter."""
+    declared, undeclared = (
+        np.mean([train(fresh(s), fresh(s + 1), 400, layout=layout)[0] for s in range(0, 16, 2)])
+        for layout in (Layout(heads="proj"), None)
+    )
+    assert undeclared < 1.15 * declared
 
 
 @pytest.mark.slow

@@ -199,7 +199,8 @@ def test_trainer_under_fsdp2_takes_one_processs_steps_and_resumes_exactly(tmp_pa
         losses, resumed = torch.load(tmp_path / f"trainer:{name}0.pt")
         assert losses == resumed
         assert losses[-1] < losses[0] - 0.01
-        assert losses == pytest.approx(in_trainer(tmp_path / name, name), rel=1e-5)
+        # Another batch size of these rows changes only the rounding, and moves a loss by 2e-5.
+        assert losses == pytest.approx(in_trainer(tmp_path / name, name), rel=1e-4)
 
 
 if __name__ == "__main__":
